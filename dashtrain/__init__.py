@@ -1,0 +1,38 @@
+"""See what happens inside a neural network while it trains.
+
+session = dashtrain.watch(model, optimizer)
+session.log(loss=loss)
+"""
+
+from typing import TYPE_CHECKING
+
+from dashtrain.errors import DashtrainError
+from dashtrain.reader import Histogram, Reader, read
+from dashtrain.recording.config import StatsConfig, TensorConfig
+from dashtrain.session import Session, init, watch
+from dashtrain.settings import Settings
+
+if TYPE_CHECKING:
+    from dashtrain.web.app import create_app
+
+__all__ = [
+    "DashtrainError",
+    "Histogram",
+    "Reader",
+    "Session",
+    "Settings",
+    "StatsConfig",
+    "TensorConfig",
+    "create_app",
+    "init",
+    "read",
+    "watch",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name == "create_app":  # A training job should not pay for importing Dash.
+        from dashtrain.web.app import create_app
+
+        return create_app
+    raise AttributeError(f"module 'dashtrain' has no attribute {name!r}")

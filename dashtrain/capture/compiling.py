@@ -1,0 +1,70 @@
+"""Staying out of the way of `torch.compile`.
+
+A forward hook that comes and goes makes compiled code recompile on every report, until the compiler gives up
+and raises. A compiled function leaves no mark on the model, so the only safe rule is about the process: once
+it has compiled anything, no forward hook is set, unless report steps are forced to run eagerly.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+import torch._dynamo
+from torch._dynamo import convert_frame
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Listener(Protocol):
+    def on_compile(self) -> None: ...
+
+
+_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+
+
+def uncompiled(hook: F) -> F:
+    """The hook, hidden from the compiler."""
+    return cast(F, torch.compiler.disable(hook))
+
+
+def has_compiled() -> bool:
+    return convert_frame.FRAME_COUNTER > 0
+
+
+def listen(listener: Listener) -> None:
+    """Tell the listener when a compilation is about to start."""
+    _listeners.add(listener)
+    if _announce not in torch._dynamo.callback_handler.start_callbacks:  # `torch.compiler.reset` drops it.
+        torch._dynamo.on_compile_start(_announce)
+    # Torch warns of our hook just before the first compilation, which then removes the hook.
+    if not any(_HOOK_WARNING in getattr(message, "pattern", "") for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", _HOOK_WARNING, UserWarning)
+
+
+_HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+
+
+def _announce(_: object) -> None:
+    for listener in list(_listeners):
+        listener.on_compile()
+
+
+class Eager:
+    """Runs compiled code eagerly while any session's report step is under way."""
+
+    _holders = 0
+    _stance: Any = None
+
+    @classmethod
+    def acquire(cls) -> None:
+        if not cls._holders:
+            cls._stance = torch.compiler.set_stance("force_eager")
+        cls._holders += 1
+
+    @classmethod
+    def release(cls) -> None:
+        cls._holders -= 1
+        if not cls._holders:
+            cls._stance.__exit__(None, None, None)

@@ -1,0 +1,218 @@
+"""Watching forward passes, during report steps only.
+
+The hooks are process-wide and filtered to the watched modules. Hooks on the modules themselves would travel
+with `pickle`, `deepcopy` and `torch.jit.script`.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from dashtrain.capture import compiling
+from dashtrain.capture.calls import Call, CallLog
+from dashtrain.capture.modules import Node
+from dashtrain.capture.outputs import Axes, has_values, tensors_in
+from dashtrain.capture.tracing import Value
+from dashtrain.recording.config import adds_container
+from dashtrain.recording.drafts import Draft
+from dashtrain.recording.recorder import Recorder
+
+
+@dataclass(slots=True)
+class _Open:
+    """A call that has not returned yet."""
+
+    node: Node
+    log: CallLog
+    frame: int
+    training: bool
+    input_shape: tuple[int, ...] | None = None
+    inputs: list[Value] = field(default_factory=list)
+    called_others: bool = False
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_Open] = []
+
+
+class ForwardObserver:
+    def __init__(self, recorder: Recorder, current_draft: Callable[[], Draft | None]) -> None:
+        self.logs: list[CallLog] = []
+        self.examples: int | None = None
+        self.saw_training = False
+        self.compiled = False
+        self._recorder = recorder
+        self._current_draft = current_draft
+        self._hooks = compiling.uncompiled(self._on_enter), compiling.uncompiled(self._on_exit)
+        self._undo: list[Callable[[], None]] = []
+        self._nodes: dict[int, tuple[Node, CallLog]] | None = None
+        self._stack = _Stack()
+        self._axes = Axes()
+
+    def arm(self) -> None:
+        self._nodes = None
+        if self._undo:
+            return
+        if self._recorder.stats.eager_reports:
+            compiling.Eager.acquire()
+            self._undo.append(compiling.Eager.release)
+        elif self.compiled or compiling.has_compiled():
+            self.compiled = True
+            return
+        else:
+            compiling.listen(self)
+        self._undo.append(register_module_forward_pre_hook(self._hooks[0]).remove)
+        self._undo.append(register_module_forward_hook(self._hooks[1]).remove)
+
+    def disarm(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def on_compile(self) -> None:
+        self.compiled = True
+        self.disarm()
+        if draft := self._current_draft():  # Part of a pass would pass for all of it.
+            draft.discard("activations")
+
+    def end_passes(self) -> None:
+        for log in self.logs:
+            log.end_pass()
+
+    def reset(self) -> None:
+        self.examples, self.saw_training, self._stack, self._axes = None, False, _Stack(), Axes()
+
+    def _find(self, module: nn.Module) -> tuple[Node, CallLog] | None:
+        if self._nodes is None:  # As late as possible, in case the model was changed since the last step.
+            for log in self.logs:
+                log.model.refresh()
+            self._nodes = {id(node.module()): (node, log) for log in self.logs for node in log.model.nodes}
+        found = self._nodes.get(id(module))
+        if found and found[0].module() is module and _is_real_forward() and self._recorder.process == os.getpid():
+            return found
+        return None
+
+    def _on_enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        try:
+            if (found := self._find(module)) and (draft := self._current_draft()):
+                with draft.working("watching a forward pass"):
+                    self._enter(draft, *found, module, args)
+        except Exception as error:
+            self._recorder.faults.failed("watching a forward pass", error)
+
+    def _on_exit(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        try:
+            if self._stack.calls and (found := self._find(module)) and (draft := self._current_draft()):
+                with draft.working("watching a forward pass"):
+                    self._exit(draft, found[0], module, output)
+        except Exception as error:
+            self._recorder.faults.failed("watching a forward pass", error)
+
+    def _enter(self, draft: Draft, node: Node, log: CallLog, module: nn.Module, args: tuple[Any, ...]) -> None:
+        stack, frame = self._stack.calls, _calling_frame()
+        if stack and (node.parent is None or node is stack[0].node) and not _is_inside(frame, stack[0].frame):
+            stack.clear()  # An exception ended those calls.
+        call = _Open(node, log, id(frame), stack[0].training if stack else _is_training(module))
+        if stack:
+            stack[-1].called_others = True
+        is_outermost = not any(each.log is log for each in stack)
+        stack.append(call)
+        if not call.training:
+            return
+        self.saw_training = True
+        begins_pass = is_outermost and (log.first_module in (None, node.name) or node.parent is None)
+        if begins_pass:
+            log.begin_pass(node.name)
+        elif log.tracer is None:
+            return
+        # A process-wide hook is not given the keyword arguments, but the frame that calls it has them.
+        keywords = frame.f_locals.get("kwargs", {}) if frame else {}
+        inputs = tensors_in({**dict(enumerate(args)), **keywords})
+        if begins_pass:
+            self._record_inputs(draft, log, inputs)
+        if log.tracer:
+            call.inputs = [log.tracer.resolve(tensor) for _, tensor in inputs]
+            call.input_shape = _first_shape(inputs)
+
+    def _record_inputs(self, draft: Draft, log: CallLog, inputs: list[tuple[str, torch.Tensor]]) -> None:
+        if log is self.logs[0] and (shape := _first_shape(inputs)):
+            self.examples = (self.examples or 0) + shape[0]
+        name = log.model.named("input")
+        if any(node.name == name for node in log.model.nodes):
+            name = log.model.named("(input)")
+        for place, tensor in inputs:
+            vertex = name + place if len(inputs) > 1 else name
+            log.note(vertex, Call(None, None, _first_shape([(place, tensor)])))
+            if log.tracer:
+                log.tracer.produced(vertex, [], [tensor])
+            if has_values(tensor):
+                draft.add("activations", vertex, vertex, tensor, **self._axes.of(None, place, tensor))
+
+    def _exit(self, draft: Draft, node: Node, module: nn.Module, output: Any) -> None:
+        stack = self._stack.calls
+        if not any(each.node is node for each in stack):
+            return
+        while (call := stack.pop()).node is not node:
+            pass  # An exception that the model caught ended that call.
+        if not call.training:
+            return
+        log, outputs = call.log, tensors_in(output)
+        # The calls inside a scripted model cannot be seen.
+        is_layer = not call.called_others and not (node.parent is None and is_scripted(module))
+        (log.model.seen_as_layer if is_layer else log.model.seen_as_container).add(node.name)
+        vertex = log.name_call(node.name)
+        if is_layer:
+            log.note(vertex, Call(node.name, call.input_shape, _first_shape(outputs)))
+            if log.tracer:
+                log.tracer.produced(vertex, call.inputs, [tensor for _, tensor in outputs])
+        if is_layer or is_scripted(module) or adds_container(self._recorder.stats, node.name):
+            for place, tensor in outputs:
+                if has_values(tensor):
+                    draft.add("activations", vertex + place, vertex, tensor, **self._axes.of(module, place, tensor))
+
+
+def is_scripted(module: nn.Module | None) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and any(module.children())
+
+
+def _is_real_forward() -> bool:
+    """Not a checkpoint's recomputation, a `torch.func` transform, or a pass that only traces."""
+    return (
+        torch._C._current_graph_task_id() == -1
+        and torch._C._functorch.peek_interpreter_stack() is None
+        and not torch.jit.is_tracing()
+        and not torch.compiler.is_compiling()
+    )
+
+
+def _is_training(module: nn.Module) -> bool:
+    # A reentrant checkpoint turns off both modes of differentiation; `no_grad` only the backward one.
+    in_checkpoint = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return module.training and (torch.is_grad_enabled() or in_checkpoint)
+
+
+def _calling_frame() -> FrameType | None:
+    """The frame in `Module._call_impl` that runs the hooks and then `forward`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals is not vars(nn.modules.module):
+        frame = frame.f_back
+    return frame
+
+
+def _is_inside(frame: FrameType | None, outer: int) -> bool:
+    while frame := frame and frame.f_back:
+        if id(frame) == outer and frame.f_globals is vars(nn.modules.module):
+            return True
+    return False
+
+
+def _first_shape(tensors: list[tuple[str, torch.Tensor]]) -> tuple[int, ...] | None:
+    return tuple(tensors[0][1].shape) if tensors and not tensors[0][1].is_nested else None

@@ -1,0 +1,33 @@
+"""The errors that dashtrain raises on purpose. Each message names the cause and the cure."""
+
+
+class DashtrainError(Exception):
+    """Base of every error that dashtrain raises on purpose."""
+
+
+class ArgumentError(DashtrainError, ValueError, TypeError):
+    """An argument has the wrong type or value."""
+
+
+class NotFound(DashtrainError, LookupError):
+    """A session, worker, attempt or tensor is not in the store."""
+
+
+class StoreError(DashtrainError):
+    """A store cannot be used."""
+
+
+class StoreRefused(StoreError):
+    """The file is foreign, newer or damaged. Waiting will not help."""
+
+
+class StoreMissing(StoreError):
+    """The file does not exist yet, or holds nothing yet."""
+
+
+class StoreLocked(StoreError):
+    """Another connection holds the lock."""
+
+
+class DashtrainWarning(RuntimeWarning):
+    """Something could not be recorded or used as given. Training goes on."""

@@ -1,0 +1,33 @@
+"""What the back ends need of NumPy arrays and torch tensors alike."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+# A result that may still be on its way from a device. Only the writer thread calls it, and may wait.
+Later: TypeAlias = Callable[[], T]
+
+
+def is_torch(value: object) -> bool:
+    """Whether this is a torch tensor, without importing torch to find out."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def pieces(array: Any, size: int) -> Iterator[Any]:
+    """Views that together cover the array, each of at most `size` elements. Nothing is copied."""
+    total = math.prod(array.shape)
+    if total <= size:
+        if total:
+            yield array
+        return
+    row = total // array.shape[0]
+    if row > size:
+        for index in range(array.shape[0]):
+            yield from pieces(array[index], size)
+    else:
+        for start in range(0, array.shape[0], size // row):
+            yield array[start : start + size // row]

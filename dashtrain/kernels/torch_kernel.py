@@ -1,0 +1,115 @@
+"""Summaries in plain torch operations, for tensors on a device. Nothing here waits for the device."""
+
+import math
+import sys
+
+import numpy as np
+import torch
+
+from dashtrain.kernels.arrays import Later, pieces
+from dashtrain.kernels.summary import NAN, NARROW, Summary, Wanted, moments
+from dashtrain.records import Bins, Floats
+
+_PIECE = 2**21  # 16 MB in float64, and a few such temporaries are alive at once.
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The values that this process holds, as a plain tensor outside autograd."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):  # Reducing a DTensor itself would be a collective call.
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        tensor = tensor.values()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
+def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The elements held in memory, and how many zeros a sparse layout leaves out."""
+    if tensor.layout == torch.strided:
+        return tensor, 0
+    values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return values, tensor.numel() - values.numel()
+
+
+def widened(piece: torch.Tensor) -> torch.Tensor:
+    """In float64, complex values by magnitude. Apple's GPUs have no float64, so theirs move to the host."""
+    if piece.device.type == "mps":
+        piece = piece.cpu()
+    return piece.to(torch.complex128).abs() if piece.is_complex() else piece.double()
+
+
+def fetch(tensor: torch.Tensor) -> Later[Floats]:
+    """Start copying a small tensor to the host. Later changes to the tensor do not reach the copy."""
+    if not tensor.is_cuda:
+        copy = tensor.clone()
+        return lambda: copy.cpu().double().numpy()
+    pinned = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(tensor.device))
+
+    def wait() -> Floats:
+        copied.synchronize()
+        return pinned.double().numpy()
+
+    return wait
+
+
+def summarize_tensor(tensor: torch.Tensor, wanted: Wanted, *, implicit_zeros: int = 0) -> Later[Summary]:
+    """The tensor must have at least one element."""
+    count = tensor.numel() + implicit_zeros
+    low, high = _extremes(tensor)
+    if implicit_zeros:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    size = torch.maximum(low.abs(), high.abs())
+    unit = torch.where((size > 1e100) | ((size < 1e-100) & (size > 0)), size, 1.0)
+    shift = torch.minimum(low.clamp(min=0), high) / unit
+    edges = _edges(low, high, size, max(wanted.bins, 1))
+
+    sums = low.new_zeros(5)
+    counts = low.new_zeros(wanted.bins)
+    for piece in pieces(tensor, _PIECE):
+        values = widened(piece).reshape(-1).contiguous()
+        finite = values.isfinite()
+        sums[:2] += torch.stack([(values == 0).sum(), (~finite).sum()])
+        if wanted.moments:
+            scaled = torch.where(finite, values / unit, 0.0)
+            shifted = torch.where(finite, scaled - shift, 0.0)
+            sums[2:] += torch.stack([shifted.sum(), shifted.square().sum(), scaled.abs().sum()])
+        if wanted.bins:  # Not bincount or histc: both read a value back.
+            counts.scatter_add_(0, torch.bucketize(values, edges[1:-1], right=True), finite.double())
+    result = fetch(torch.cat([torch.stack([low, high, unit, shift, edges[0], edges[-1]]), sums, counts]))
+    return lambda: _summary(result(), wanted, count, implicit_zeros)
+
+
+def _extremes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    lows, highs = [], []
+    for piece in pieces(tensor, _PIECE):
+        values = widened(piece)
+        lows.append(values.nan_to_num(math.inf, math.inf, math.inf).min())
+        highs.append(values.nan_to_num(-math.inf, -math.inf, -math.inf).max())
+    return torch.stack(lows).min(), torch.stack(highs).max()
+
+
+def _edges(low: torch.Tensor, high: torch.Tensor, size: torch.Tensor, bins: int) -> torch.Tensor:
+    """`histogram_range` and `bin_edges`, operation for operation, so that both give the same floats."""
+    margin = torch.where(high - low > size * NARROW * bins, 0.0, (size * 1e-6).clamp(min=0.5))
+    low, high = (low - margin).clamp(min=-sys.float_info.max), (high + margin).clamp(max=sys.float_info.max)
+    # Dividing by a plain number may become a multiplication by its reciprocal, which rounds differently.
+    width = (high / 2 - low / 2) / low.new_full((), bins)
+    index = torch.arange(bins, dtype=torch.float64, device=low.device)
+    return torch.cat([2 * (index * width + low / 2), high[None]])
+
+
+def _summary(result: Floats, wanted: Wanted, count: int, implicit_zeros: int) -> Summary:
+    low, high, unit, shift, first, last, zeros, nonfinite, *sums = result[:11].tolist()
+    finite = count - int(nonfinite)
+    if not finite:
+        return Summary(count, nonfinite=count)
+    histogram = None
+    if wanted.bins:
+        histogram = Bins(first, last, result[11:].astype(np.int64))
+        histogram.counts[np.searchsorted(histogram.edges[1:-1], 0, "right")] += implicit_zeros
+    stats = moments(*sums, count=finite, shift=shift, unit=unit) if wanted.moments else (NAN, NAN, NAN)
+    return Summary(count, int(zeros) + implicit_zeros, int(nonfinite), low, high, *stats, histogram)

@@ -1,0 +1,80 @@
+"""Counting steps and examples."""
+
+import time
+from collections.abc import Collection
+from typing import TypedDict
+
+from dashtrain.store.sessions import Progress
+
+
+class StepClock:
+    """The step that a logged value belongs to."""
+
+    def __init__(self, first_step: int) -> None:
+        self.step = first_step
+        self.completed: int | None = None
+        self.driven = False  # Whether a watched optimizer sets `step`.
+        self._names: set[str] = set()
+
+    def place(self, names: Collection[str], step: int | None) -> int:
+        """Unless an optimizer drives the clock, a repeated name or a later explicit step moves it."""
+        if not self.driven:
+            if step is None and not self._names.isdisjoint(names):
+                self.step, self._names = self.step + 1, set()
+            elif step is not None and step > self.step:
+                self.step, self._names = step, set()
+            if step is None or step == self.step:
+                self._names.update(names)
+        return self.step if step is None else step
+
+
+class Totals(TypedDict, total=False):
+    runtime: float
+    examples: int | None
+    examples_per_second: float | None
+    steps_per_second: float
+
+
+class Throughput:
+    """Totals over all attempts, and rates since the report before."""
+
+    def __init__(self, progress: Progress) -> None:
+        now = time.perf_counter()
+        self._origin = now - progress.runtime
+        self._counted_step = progress.counted_step
+        self._examples = progress.examples
+        self._batch_size: int | None = None
+        self._now = self._then = now
+        self._step = self._reported_step = progress.start_step - 1
+        self._recent_examples = 0
+
+    def count(self, step: int, examples: int | None) -> None:
+        """A step has ended. Steps whose batch was not seen are taken to be as large as the next one seen."""
+        if step > self._step:
+            self._step, self._now = step, time.perf_counter()
+        if examples is not None:
+            self._batch_size = examples
+            self._add_examples(step, examples)
+
+    def _add_examples(self, step: int, size: int) -> None:
+        if step > self._counted_step:
+            self._examples = (self._examples or 0) + size * (step - self._counted_step)
+            self._recent_examples += size * (step - max(self._counted_step, self._reported_step))
+            self._counted_step = step
+
+    def totals(self, step: int) -> Totals:
+        """Empty unless `step` is the newest counted, and is asked for the first time."""
+        if step != self._step or step <= self._reported_step:
+            return {}
+        if self._batch_size is not None:
+            self._add_examples(step, self._batch_size)
+        known = self._counted_step == step
+        elapsed = max(self._now - self._then, 1e-9)
+        totals = Totals(
+            runtime=self._now - self._origin,
+            examples=self._examples if known else None,
+            examples_per_second=self._recent_examples / elapsed if known else None,
+            steps_per_second=(step - self._reported_step) / elapsed,
+        )
+        self._reported_step, self._then, self._recent_examples = step, self._now, 0
+        return totals

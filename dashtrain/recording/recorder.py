@@ -1,0 +1,137 @@
+"""One attempt of one worker, as the training thread sees it."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dashtrain.errors import ArgumentError, StoreError
+from dashtrain.kernels import Later
+from dashtrain.names import MAX_NAME_LENGTH, storable
+from dashtrain.recording.config import StatsConfig
+from dashtrain.recording.delivery import Delivery
+from dashtrain.recording.drafts import Draft
+from dashtrain.recording.faults import Faults
+from dashtrain.recording.plain import plain
+from dashtrain.recording.progress import StepClock, Throughput
+from dashtrain.recording.schedule import Schedule
+from dashtrain.recording.system import SystemProbe
+from dashtrain.recording.trees import TreeModel
+from dashtrain.recording.values import as_number, as_time, as_whole, flattened
+from dashtrain.recording.writer import Writer
+from dashtrain.records import KINDS, Facts, Kind, Origin, Report
+from dashtrain.store.connection import reading
+from dashtrain.store.sessions import Progress, read_progress
+
+MAX_SCALAR_NAMES = 10_000
+
+
+class Recorder:
+    """Set-up may raise. The callers of the other methods catch what those raise."""
+
+    def __init__(self, path: Path, origin: Origin, stats: StatsConfig, start_step: int | None) -> None:
+        self.stats = stats
+        self.faults = Faults()
+        self.process = os.getpid()
+        self.watching = False  # Whether something ends steps by itself, and describes the model.
+        delivery = Delivery(path, origin.writer, self.faults)
+        delivery.prepare()
+        progress = _find_progress(path, origin, start_step)
+        self.clock = clock = StepClock(progress.start_step)
+        self.schedule = Schedule(stats, progress.start_step)
+        self._throughput = Throughput(progress)
+        self._names: dict[str, str] = {}
+        self._examples: int | None = None
+        self._metadata: object = None
+        self._absent: dict[str, str | None] = {}
+        self._tree = TreeModel()
+        origin = msgspec.structs.replace(origin, start_step=progress.start_step)
+        self.writer = Writer(origin, delivery, SystemProbe(stats), self.faults, lambda: clock.completed)
+        for kind in KINDS:
+            self.explain_absence(kind, "off" if getattr(stats, kind) is None else None)
+
+    def state(self, facts: Facts) -> None:
+        self.writer.put(lambda: facts)
+
+    def state_config(self, config: object) -> None:
+        converted = plain(config)
+        self.state(Facts.of("config", converted if isinstance(converted, dict) else {"value": converted}))
+
+    def explain_absence(self, kind: Kind, reason: str | None) -> None:
+        """Tell the pages why a kind is not recorded, by a code that they put into words; None if it is."""
+        if self._absent.get(kind, "") != reason and self._absent.get(kind) != "off":
+            self._absent[kind] = reason
+            self.state(Facts.of("absent", {key: why for key, why in self._absent.items() if why}))
+
+    def log(self, values: Mapping[Any, Any], step: object, at: object) -> None:
+        explicit = None if step is None else as_whole(step, "step")
+        seconds = time.time() if at is None else as_time(at)
+        numbers: dict[str, float | Later[float]] = {}
+        for key, value in flattened(values):
+            try:
+                name = self._names.get(key) or self._admit(key)
+                numbers[name] = value if type(value) is float else as_number(value)
+            except (ArgumentError, OverflowError) as error:
+                cause = key if key in self._names else "names"
+                self.faults.warn(f"log {cause}", f"{key[:80]!r} was not logged: {error}.", dropped=1)
+        if numbers:
+            place = self.clock.place(numbers, explicit)
+            for name, number in numbers.items():
+                self.writer.put_value((name, place, seconds, number, explicit is None))
+
+    def _admit(self, key: str) -> str:
+        if not 0 < len(key) <= MAX_NAME_LENGTH:
+            raise ArgumentError(f"a name must have 1 to {MAX_NAME_LENGTH} characters")
+        if len(self._names) >= MAX_SCALAR_NAMES:
+            raise ArgumentError(f"a worker logs at most {MAX_SCALAR_NAMES} names; keep the step out of them")
+        return self._names.setdefault(key, storable(key))
+
+    def describe_batch(self, examples: object, metadata: object) -> None:
+        if metadata is not None:
+            self._metadata = metadata
+        if examples is not None:  # Several calls within a watched step are its micro-batches.
+            self._examples = as_whole(examples, "examples") + ((self.watching and self._examples) or 0)
+
+    def report(self, step: object, trees: Mapping[Kind, Any], learning_rates: Any) -> None:
+        draft = self.draft(as_whole(step, "step"))
+        began = time.perf_counter()
+        self._tree.measure(draft, trees, learning_rates)
+        if self.stats.model and not self.watching:
+            for facts in self._tree.news():
+                self.state(facts)
+        draft.cost += time.perf_counter() - began
+        self.clock.place((), draft.step)
+        self.end_step(draft.step, draft)
+
+    def draft(self, step: int) -> Draft:
+        return Draft(step, self.stats, self.faults)
+
+    def end_step(self, step: int, draft: Draft | None, examples_seen: int | None = None) -> None:
+        """Count a step, with its report if it has one. A declared example count wins over the one seen."""
+        self._throughput.count(step, examples_seen if self._examples is None else self._examples)
+        metadata, self._examples, self._metadata = self._metadata, None, None
+        if draft:
+            self.submit(draft, metadata)
+            self.schedule.reported(step)
+
+    def submit(self, draft: Draft, metadata: object = None) -> None:
+        draft.seal(self._throughput.totals(draft.step) if self.stats.performance else {}, metadata)
+        self.schedule.spend(draft.cost)
+        self.writer.put(draft.build, size=4 * draft.size + 1)
+
+    def mark_if_skipped(self, step: int, skipped: Later[float]) -> None:
+        """For a step that has no report of its own."""
+        now = time.time()
+        self.writer.put(lambda: Report(step, now, skipped=True) if skipped() else None)
+
+
+def _find_progress(path: Path, origin: Origin, start_step: int | None) -> Progress:
+    fresh = Progress(start_step or 0, (start_step or 0) - 1)
+    try:
+        with reading(path) as connection:
+            return read_progress(connection, origin.session, origin.worker, start_step) or fresh
+    except StoreError:  # `Delivery` reports what is wrong with the store.
+        return fresh

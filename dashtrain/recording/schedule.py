@@ -1,0 +1,58 @@
+"""Which steps get a report."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+
+from dashtrain.recording.config import StatsConfig
+
+SHORTEST_INTERVAL = 10
+ALLOWANCE_SECONDS = 2.0  # Of reporting, before the overhead budget applies. It keeps a short job dense.
+STEPS_PER_INTERVAL = 1000
+
+
+class Schedule:
+    """Intervals are 10, 20, 40, ..., so that workers coincide on the longer one without talking."""
+
+    def __init__(self, stats: StatsConfig, first_step: int, clock: Callable[[], float] = time.perf_counter):
+        self._every = None if stats.every == "auto" else int(stats.every)
+        self._overhead = stats.overhead
+        self._first_step = first_step
+        self._clock = clock
+        self._interval = SHORTEST_INTERVAL
+        self._spent = 0.0
+        self._last: tuple[int, float, float] | None = None  # The step, the time, and what was spent by then.
+        self._costs: deque[float] = deque(maxlen=3)
+        self._step_times: deque[float] = deque(maxlen=3)
+
+    def due(self, step: int) -> bool:
+        if self._every:
+            return step % self._every == 0
+        if step == self._first_step or (self._last and step == self._last[0]):
+            return True
+        interval = self._interval
+        while interval * STEPS_PER_INTERVAL < step:
+            interval *= 2
+        return step % interval == 0
+
+    def spend(self, seconds: float) -> None:
+        self._spent += seconds
+
+    def reported(self, step: int) -> None:
+        """Choose the next interval from what was spent since the report before."""
+        if self._last and step <= self._last[0]:
+            return
+        now = self._clock()
+        if self._last:
+            last_step, then, spent = self._last
+            cost = self._spent - spent
+            self._costs.append(cost)
+            self._step_times.append(max(now - then - cost, 1e-9) / (step - last_step))
+        self._last = step, now, self._spent
+        if self._costs and self._spent > ALLOWANCE_SECONDS:
+            # Medians, so that one pause for validation or one slow report does not set the pace.
+            affordable = self._overhead * statistics.median_low(self._step_times)
+            self._interval = SHORTEST_INTERVAL
+            while statistics.median_low(self._costs) > affordable * self._interval:
+                self._interval *= 2

@@ -1,0 +1,149 @@
+"""The machine under a job: what it is, once, and how it is doing, by the clock."""
+
+import gc
+import os
+import platform
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from dashtrain.recording.config import StatsConfig
+from dashtrain.recording.devices import Device, list_devices
+from dashtrain.records import Facts, Points, Record
+
+# Often while a job is young, then at a pace that a job of weeks can keep up.
+EARLY_SECONDS, EARLY_PERIOD, LATER_PERIOD = 600, 2, 10
+
+_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "transformers", "keras", "jax", "tensorflow", "numpy")
+
+
+class SystemProbe:
+    """Used from the writer thread only."""
+
+    def __init__(self, stats: StatsConfig) -> None:
+        self._stats = stats
+        self._process = psutil.Process()
+        self._started = self._next = time.monotonic()
+        self._cpu: tuple[float, float, float, float] | None = None
+        self._device_names: list[str] | None = None
+        self._process_limit = _process_memory_limit()
+        self._collector = _CollectorWatch() if stats.garbage_collection else None
+
+    def read(self, *, now: bool = False) -> list[Record]:
+        """Nothing, unless a sample is due or is wanted `now`."""
+        clock = time.monotonic()
+        if clock < self._next and not now:
+            return []
+        self._next = clock + (EARLY_PERIOD if clock - self._started < EARLY_SECONDS else LATER_PERIOD)
+        stats = self._stats
+        devices = list_devices() if stats.memory or stats.performance or stats.hardware else []
+        records: list[Record] = []
+        # A job may reach its device long after it starts.
+        if (names := [device.name for device in devices]) != self._device_names:
+            self._device_names = names
+            records += [Facts.of("hardware", self._hardware(devices))] if stats.hardware else []
+            records += [Facts.of("software", _software())] if stats.software else []
+        values = self._memory(devices) if stats.memory else {}
+        values |= self._load(devices) if stats.performance else {}
+        values |= self._collector.read() if self._collector else {}
+        at = time.time()
+        return records + [Points("system", name, [int(at * 1000)], [at], [float(v)]) for name, v in values.items()]
+
+    def close(self) -> None:
+        if self._collector:
+            self._collector.close()
+
+    def _memory(self, devices: list[Device]) -> dict[str, float]:
+        host = psutil.virtual_memory()
+        values: dict[str, float] = {
+            "memory/process": self._process.memory_info().rss,
+            "memory_limit/process": self._process_limit,
+            "memory/host": host.total - host.available,
+            "memory_limit/host": host.total,
+        }
+        for device in devices:
+            values[f"memory/device{device.number}"] = device.used
+            values[f"memory_limit/device{device.number}"] = device.memory
+        return values
+
+    def _load(self, devices: list[Device]) -> dict[str, float]:
+        """Shares of the processors that this process may use, and of all the host's, since the last call."""
+        host = psutil.cpu_times()
+        idle = host.idle + getattr(host, "iowait", 0)
+        total = sum(host) - getattr(host, "guest", 0) - getattr(host, "guest_nice", 0)
+        now = time.monotonic(), time.process_time(), total, idle
+        values = {f"load/device{d.number}": d.utilization for d in devices if d.utilization is not None}
+        if self._cpu:
+            elapsed, used, total, idle = (new - old for new, old in zip(now, self._cpu, strict=True))
+            if elapsed < 0.1 or total <= 0:  # The system counts in ticks of 10 ms.
+                return values
+            values["load/process"] = min(used / elapsed / _processors(), 1.0)
+            values["load/host"] = min(max(1 - idle / total, 0.0), 1.0)
+        self._cpu = now
+        return values
+
+    def _hardware(self, devices: list[Device]) -> dict[str, object]:
+        return {
+            "processors": _processors(),
+            "process_memory": self._process_limit,
+            "host_memory": psutil.virtual_memory().total,
+            "devices": [{"number": each.number, "name": each.name, "memory": each.memory} for each in devices],
+        }
+
+
+class _CollectorWatch:
+    """Collections and their seconds per generation, in total since the attempt began."""
+
+    def __init__(self) -> None:
+        self._counts, self._seconds = [0, 0, 0], [0.0, 0.0, 0.0]
+        self._began: float | None = None
+        gc.callbacks.append(self._on_collection)
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self._began = time.perf_counter()
+        elif self._began is not None:
+            self._counts[info["generation"]] += 1
+            self._seconds[info["generation"]] += time.perf_counter() - self._began
+
+    def read(self) -> dict[str, float]:
+        counts = {f"gc_count/generation{n}": float(count) for n, count in enumerate(self._counts)}
+        return counts | {f"gc_seconds/generation{n}": seconds for n, seconds in enumerate(self._seconds)}
+
+    def close(self) -> None:
+        with suppress(ValueError):
+            gc.callbacks.remove(self._on_collection)
+
+
+def _processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _process_memory_limit() -> int:
+    """The host's memory, or the lower limit of a container or a scheduler's control group."""
+    limits = [int(psutil.virtual_memory().total)]
+    with suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in ("", "memory"):
+                name = "memory.limit_in_bytes" if controller else "memory.max"
+                for folder in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):
+                        limits.append(int(Path(f"/sys/fs/cgroup/{controller}{folder}/{name}").read_text()))
+    return min(limits)
+
+
+def _software() -> dict[str, object]:
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return {
+        "operating_system": f"{platform.system()} {platform.release()}",
+        "host": socket.gethostname(),
+        "architecture": platform.machine(),
+        "runtime": platform.python_implementation(),
+        "runtime_version": platform.python_version(),
+        "libraries": {name: str(version) for name, version in versions.items() if version},
+    }

@@ -1,0 +1,118 @@
+"""Reports from arrays in nested trees, as JAX, Flax and plain NumPy code keep them."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from numbers import Number
+from typing import Any
+
+from dashtrain.errors import ArgumentError
+from dashtrain.names import natural_key, split_path, storable
+from dashtrain.recording.drafts import Draft
+from dashtrain.recording.values import MAX_DEPTH, as_number
+from dashtrain.records import INPUT_TYPE, Edge, Facts, Graph, Group, Kind, Vertex
+
+
+def leaves(tree: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Arrays and numbers with their `a/b` paths. Anything else (None, an activation function) is left out."""
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"{path[:60]!r} is nested over {MAX_DEPTH} levels deep, or contains itself.")
+    if hasattr(tree, "shape") or isinstance(tree, Number) or _is_number_list(tree):
+        yield path or "array", tree
+        return
+    for key, child in _children(tree):
+        yield from leaves(child, f"{path}/{key}" if path else str(key), depth + 1)
+
+
+def _is_number_list(tree: Any) -> bool:
+    for _ in range(MAX_DEPTH):
+        if type(tree) is not list or not tree:
+            break
+        tree = tree[0]
+        if isinstance(tree, Number):
+            return True
+    return False
+
+
+def _children(tree: Any) -> list[tuple[Any, Any]]:
+    if isinstance(tree, Mapping):
+        keys = [str(key) for key in tree]
+        items = list(tree.items())
+        # JAX sorts keys as text, which puts Dense_10 before Dense_2.
+        return sorted(items, key=lambda item: natural_key(str(item[0]))) if keys == sorted(keys) else items
+    if dataclasses.is_dataclass(tree):
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    if isinstance(tree, list | tuple):
+        return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    return []
+
+
+class TreeModel:
+    """The layers that the reported paths have shown so far."""
+
+    def __init__(self) -> None:
+        self._layers: dict[str, dict[str, tuple[int, ...]]] = {}
+        self._changed = False
+
+    def measure(self, draft: Draft, trees: Mapping[Kind, Any], learning_rates: Any) -> None:
+        found = {kind: dict(leaves(tree)) for kind, tree in trees.items() if tree is not None}
+        names: dict[str, str] = {}
+        for kind, arrays in found.items():
+            if not arrays and not isinstance(trees[kind], Mapping | list | tuple):
+                given = type(trees[kind]).__name__
+                raise ArgumentError(f"{kind} must be a mapping or a nested tree of arrays, not a {given}.")
+            for name, array in arrays.items():
+                if kind == "activations":
+                    layer = name.partition(":")[0] or name
+                    draft.add(kind, name, layer, array, unit_axis=_unit_axis(array))
+                    self._note(layer, None, ())
+                else:
+                    layer = names[name] = _layer_of(name)
+                    draft.add(kind, name, layer, array)
+                    self._note(layer, name, tuple(map(int, getattr(array, "shape", ()))))
+        if learning_rates is None:
+            return
+        if isinstance(learning_rates, Mapping | list | tuple):
+            for name, rate in leaves(learning_rates):
+                draft.add_rate(name, _layer_of(name), as_number(rate))
+        else:
+            rate = as_number(learning_rates)
+            for name, layer in names.items():
+                draft.add_rate(name, layer, rate)
+
+    def _note(self, layer: str, parameter: str | None, shape: tuple[int, ...]) -> None:
+        self._changed |= layer not in self._layers
+        parameters = self._layers.setdefault(storable(layer), {})
+        if parameter is not None and parameter not in parameters:
+            parameters[storable(parameter)] = shape
+            self._changed = True
+
+    def news(self) -> list[Facts]:
+        """The graph and the model's totals, if they have changed. Paths give order only, not data flow."""
+        if not self._changed:
+            return []
+        self._changed = False
+        vertices, groups = [], {}
+        for layer, shapes in sorted(self._layers.items(), key=lambda item: item[0] != "input"):
+            count = sum(map(math.prod, shapes.values()))
+            info = {"parameters": count, "shapes": {split_path(n)[1]: s for n, s in shapes.items()}} if shapes else {}
+            parent = split_path(layer)[0]
+            kind = INPUT_TYPE if layer == "input" and not shapes else "Layer"
+            vertices.append(Vertex(layer, kind, parent or None, list(shapes), info))
+            while parent and parent not in groups:
+                groups[parent] = Group(parent, "Group", split_path(parent)[0] or None)
+                parent = split_path(parent)[0]
+        edges = [Edge(source.name, target.name, inferred=True) for source, target in pairwise(vertices)]
+        layers = [vertex for vertex in vertices if vertex.type != INPUT_TYPE]
+        totals = {"layers": len(layers), "parameters": sum(each.info.get("parameters", 0) for each in layers)}
+        return [Facts.of("graph", Graph(vertices, edges, list(groups.values()))), Facts.of("model", totals)]
+
+
+def _layer_of(name: str) -> str:
+    return split_path(name)[0] or name
+
+
+def _unit_axis(array: Any) -> int:
+    """Torch keeps channels second; JAX and NumPy code keep them last."""
+    return 1 if hasattr(array, "is_cuda") and array.ndim > 3 else -1

@@ -1,0 +1,66 @@
+"""Turning what users log into numbers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from dashtrain.errors import ArgumentError
+from dashtrain.kernels import Later, is_torch
+from dashtrain.records import MAX_STEP
+
+MAX_DEPTH = 32
+
+
+def flattened(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Nested mappings become `a/b`. One that is nested too deeply comes out whole."""
+    for key, value in values.items():
+        if type(value) is not float and isinstance(value, Mapping) and depth < MAX_DEPTH:
+            yield from flattened(value, f"{prefix}{key}/", depth + 1)
+        else:
+            yield f"{prefix}{key}", value
+
+
+def as_number(value: Any) -> float | Later[float]:
+    """A value on a device is not waited for. Raises `ArgumentError` for anything but one real number."""
+    if is_torch(value):
+        if value.numel() == 1 and not value.is_complex():
+            if value.is_cpu and not hasattr(value, "to_local"):
+                return float(value.item())
+            from dashtrain.kernels.torch_kernel import fetch, local
+
+            later = fetch(local(value))
+            return lambda: float(later().item())
+    elif isinstance(value, Real | Decimal | np.bool_):
+        return float(value)
+    elif hasattr(value, "__array__") and math.prod(getattr(value, "shape", (2,))) == 1:
+        if hasattr(value, "copy_to_host_async"):  # JAX: immutable, and perhaps still being computed.
+            value.copy_to_host_async()
+            return lambda: float(np.asarray(value).item())
+        if isinstance(item := np.asarray(value).item(), Real):
+            return float(item)
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise ArgumentError(f"it is a {type(value).__name__}{shape}, not one real number")
+
+
+def as_whole(value: Any, what: str) -> int:
+    """A step or a count, from a Python, NumPy or framework number."""
+    if type(value) is int and 0 <= value <= MAX_STEP:
+        return value
+    try:
+        if not isinstance(value, str | bytes | bool) and 0 <= int(value) == value <= MAX_STEP:
+            return int(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise ArgumentError(f"{what} must be a whole number from 0 to 2**53 - 1, not {value!r}.")
+
+
+def as_time(value: Any) -> float:
+    """Epoch seconds, from a number or a `datetime`."""
+    seconds = value.timestamp() if hasattr(value, "timestamp") else value
+    if isinstance(seconds, Real) and 0 <= float(seconds) < 1e11:
+        return float(seconds)
+    raise ArgumentError(f"time must be in seconds since 1970, as time.time() gives it, not {value!r}.")

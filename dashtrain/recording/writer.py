@@ -1,0 +1,188 @@
+"""The background thread: it turns what the training thread queued into batches, and sends them."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
+
+from dashtrain.kernels import Later
+from dashtrain.recording.delivery import Delivery
+from dashtrain.recording.faults import Faults
+from dashtrain.recording.system import SystemProbe
+from dashtrain.records import Batch, Facts, Origin, Points, Record, Status
+
+COMMIT_SECONDS = 0.4
+HEARTBEAT_SECONDS = 2.0
+WAIT_SECONDS = 30.0  # The longest that `flush` and `finish` wait.
+MAX_QUEUED = 1_000_000  # In values, of about 160 bytes each.
+_BATCH_SIZE = 50_000
+
+# A name, a step, a time, a number, and whether it is averaged with the step's other values of that name.
+Value: TypeAlias = tuple[str, int, float, float | Later[float], bool]
+_Deferred: TypeAlias = tuple[Later[Record | None], int]  # With its size, in values.
+
+
+class Writer:
+    """The training thread only appends to a deque: it takes no lock and touches no file."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        delivery: Delivery,
+        probe: SystemProbe,
+        faults: Faults,
+        completed_step: Callable[[], int | None],
+    ) -> None:
+        self.delivery = delivery
+        self._origin = origin
+        self._probe = probe
+        self._faults = faults
+        self._completed_step = completed_step
+        self._values: deque[Value] = deque()
+        self._deferred: deque[_Deferred] = deque()
+        self._deferred_in = self._deferred_out = 0  # Each has one thread that writes it.
+        # Safe to use from a finalizer, which may run while its thread holds any other lock.
+        self._requests: queue.SimpleQueue[queue.SimpleQueue[bool] | Status] = queue.SimpleQueue()
+        self._means: dict[str, tuple[int, float, int]] = {}
+        self._facts: dict[str, Facts] = {}
+        self._sequence = 0
+        self._last_sent = -HEARTBEAT_SECONDS
+        self._last_step: int | None = None
+        self._thread = threading.Thread(target=self._run, name="dashtrain-writer", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def put_value(self, value: Value) -> None:
+        queued = len(self._values)
+        if queued >= MAX_QUEUED:
+            self._overflow()
+            return
+        self._values.append(value)
+        if queued > MAX_QUEUED // 2 and not queued % 256:
+            # Only a loop that does nothing but log gets here. It holds the interpreter that the writer needs.
+            time.sleep(0.001)
+
+    def put(self, record: Later[Record | None], *, size: int = 1) -> None:
+        if self._deferred_in - self._deferred_out >= MAX_QUEUED:
+            self._overflow()
+            return
+        self._deferred_in += size
+        self._deferred.append((record, size))
+
+    def flush(self) -> bool:
+        answer: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._requests.put(answer)
+        try:
+            return answer.get(timeout=WAIT_SECONDS)
+        except queue.Empty:
+            return False
+
+    def stop(self, status: Status) -> None:
+        self._requests.put(status)
+
+    def join(self, timeout: float = WAIT_SECONDS) -> None:
+        self._thread.join(timeout)
+
+    def _overflow(self) -> None:
+        message = "records come faster than they can be stored, so some are lost. Log less often."
+        self._faults.warn("queue", message, dropped=1)
+
+    def _run(self) -> None:
+        request: queue.SimpleQueue[bool] | Status | None = None
+        while True:
+            began = time.monotonic()
+            with self._faults.guard("writing"):
+                self._send_queued(request if isinstance(request, str) else "running", urgent=bool(request))
+            if isinstance(request, str):
+                break
+            if request:
+                request.put(not self.delivery.waiting)
+            try:
+                request = self._requests.get(timeout=max(began + COMMIT_SECONDS - time.monotonic(), 0.01))
+            except queue.Empty:
+                request = None
+        with self._faults.guard("closing the store"):
+            self._probe.close()
+            self.delivery.close()
+
+    def _send_queued(self, status: Status, *, urgent: bool) -> None:
+        """Send what is queued now. If `urgent`, also wait out a short lock."""
+        if urgent:
+            self.delivery.hurry()
+        last_step = self._completed_step()
+        values, deferred = len(self._values), len(self._deferred)
+        while True:
+            records, deferred = self._take_deferred(deferred)
+            records += self._take_values(min(values, _BATCH_SIZE))
+            values = max(values - _BATCH_SIZE, 0)
+            if not (values or deferred):
+                break
+            self._send(records, "running", None)
+        self._send(records + self._sample(status), status, last_step)
+
+        deadline = time.monotonic() + WAIT_SECONDS
+        while urgent and self.delivery.waiting and not self.delivery.stuck and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.delivery.drain()
+
+    def _sample(self, status: Status) -> list[Record]:
+        with self._faults.guard("reading the system's state"):
+            return self._probe.read(now=status != "running")
+        return []
+
+    def _send(self, records: list[Record], status: Status, last_step: int | None) -> None:
+        self._facts.update((each.section, each) for each in records if isinstance(each, Facts))
+        if self.delivery.facts_lost:
+            self.delivery.facts_lost = False
+            records = [*self._facts.values(), *records]
+        is_heartbeat = not records and status == "running" and last_step == self._last_step
+        if is_heartbeat and time.monotonic() - self._last_sent < HEARTBEAT_SECONDS:
+            self.delivery.drain()
+            return
+        self._sequence, self._last_sent, self._last_step = self._sequence + 1, time.monotonic(), last_step
+        batch = Batch(self._origin, self._sequence, records, status, last_step, self._faults.dropped)
+        self.delivery.send(batch, is_heartbeat=is_heartbeat)
+
+    def _take_deferred(self, count: int) -> tuple[list[Record], int]:
+        """Up to a batch's worth of records, and how many of `count` remain."""
+        records: list[Record] = []
+        limit = self._deferred_out + _BATCH_SIZE
+        while count and self._deferred_out < limit:
+            later, size = self._deferred.popleft()
+            self._deferred_out, count = self._deferred_out + size, count - 1
+            with self._faults.guard("packing a report"):
+                if record := later():
+                    records.append(record)
+        return records, count
+
+    def _take_values(self, count: int) -> list[Record]:
+        series: dict[str, Points] = {}
+        means = self._means
+        for _ in range(count):
+            name, step, at, value, averaged = self._values.popleft()
+            if callable(value):
+                try:
+                    value = value()
+                except Exception as error:
+                    self._faults.failed(f"reading {name!r} from its device", error)
+                    continue
+            # The running mean is written each time, so a slow step shows before it ends.
+            mean = means.get(name)
+            if mean and mean[0] == step and averaged:
+                means[name] = mean = step, mean[1] + value, mean[2] + 1
+                value = mean[1] / mean[2]
+            elif averaged or (mean and mean[0] == step):
+                means[name] = step, value, 1
+            points = series.get(name) or series.setdefault(name, Points("scalar", name))
+            if points.steps and points.steps[-1] == step:
+                points.times[-1], points.values[-1] = at, value
+            else:
+                points.steps.append(step)
+                points.times.append(at)
+                points.values.append(value)
+        return list(series.values())

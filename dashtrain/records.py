@@ -1,0 +1,192 @@
+"""The typed records that travel from a trainer to a store, and the packed form of their arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+BATCH_VERSION = 1
+MAX_STEP = 2**53 - 1  # The largest that JSON and a browser keep exact.
+MAX_BINS = 1000
+
+Floats: TypeAlias = NDArray[np.float64]
+Integers: TypeAlias = NDArray[np.int64]
+
+Kind: TypeAlias = Literal["parameters", "gradients", "updates", "activations"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+# Learning rates are a number per parameter per report, so they are packed like the four kinds.
+TableKind: TypeAlias = Kind | Literal["learning_rates"]
+Status: TypeAlias = Literal["running", "finished", "failed", "stopped"]
+Section: TypeAlias = Literal["config", "model", "hardware", "software", "graph", "absent"]
+
+
+class Bins(NamedTuple):
+    """Counts in equal bins from `low` to `high`; the last bin includes `high`."""
+
+    low: float
+    high: float
+    counts: Integers
+
+    @property
+    def edges(self) -> Floats:
+        return bin_edges(self.low, self.high, len(self.counts))
+
+
+def bin_edges(low: float, high: float, bins: int) -> Floats:
+    if math.isinf(high - low):
+        return 2 * np.linspace(low / 2, high / 2, bins + 1)
+    return np.linspace(low, high, bins + 1)
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """The rows (tensors) and columns (statistics) of a packed table."""
+
+    names: tuple[str, ...]
+    layers: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]  # Empty for activations, whose shape follows the batch.
+    columns: tuple[str, ...]
+
+
+class TensorTable(msgspec.Struct, frozen=True):
+    """The statistics of one kind at one step."""
+
+    kind: TableKind
+    layout: Layout
+    cells: bytes
+    histograms: bytes | None = None
+
+
+class Report(msgspec.Struct, frozen=True, tag="report"):
+    """Tensor statistics of one step. A second report of that step is merged into the first, by name."""
+
+    step: int
+    time: float
+    tables: list[TensorTable] = []
+    cost: float = 0.0
+    skipped: bool = False
+    runtime: float | None = None
+    examples: int | None = None
+    examples_per_second: float | None = None
+    steps_per_second: float | None = None
+    metadata: str | None = None  # JSON
+    metadata_type: str | None = None
+
+
+class Points(msgspec.Struct, frozen=True, tag="points"):
+    """Values of one series. The steps of a system series are epoch milliseconds."""
+
+    family: Literal["scalar", "system"]
+    name: str
+    steps: list[int] = []
+    times: list[float] = []
+    values: list[float] = []
+
+
+class Facts(msgspec.Struct, frozen=True, tag="facts"):
+    """Something recorded once. It replaces what this attempt said under the same section."""
+
+    section: Section
+    json: str
+
+    @classmethod
+    def of(cls, section: Section, value: object) -> "Facts":
+        return cls(section, msgspec.json.encode(value).decode())
+
+
+Record: TypeAlias = Report | Points | Facts
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Who writes. Every batch repeats it, so whichever batch arrives first can open the attempt."""
+
+    writer: str  # Random, and different for each attempt.
+    session: str
+    name: str | None
+    project: str | None
+    worker: str
+    rank: int | None
+    host: str
+    process: int
+    started: float
+    start_step: int
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """One transaction. A writer's sequence numbers rise, so delivering a batch twice changes nothing."""
+
+    origin: Origin
+    sequence: int
+    records: list[Record] = []
+    status: Status = "running"
+    last_step: int | None = None
+    dropped: int = 0  # Values and reports that this attempt has lost so far.
+    version: int = BATCH_VERSION
+
+
+class Vertex(msgspec.Struct, frozen=True):
+    """An input, or one call of a layer."""
+
+    name: str
+    type: str
+    parent: str | None = None
+    parameters: list[str] = []
+    info: dict[str, Any] = {}
+
+
+class Edge(msgspec.Struct, frozen=True):
+    source: str
+    target: str
+    inferred: bool = False
+
+
+class Group(msgspec.Struct, frozen=True):
+    """A module that holds other modules."""
+
+    name: str
+    type: str
+    parent: str | None = None
+
+
+class Graph(msgspec.Struct, frozen=True):
+    """Vertices come inputs first, in topological order."""
+
+    vertices: list[Vertex] = []
+    edges: list[Edge] = []
+    groups: list[Group] = []
+
+
+INPUT_TYPE = "Input"
+
+
+def pack_cells(cells: Floats) -> bytes:
+    """Little-endian float64, which keeps counts exact. The last two axes are (columns, tensors)."""
+    return cells.astype("<f8", copy=False).tobytes()
+
+
+def unpack_cells(packed: bytes, layout: Layout) -> Floats:
+    """An array of (rows, columns, tensors): one row for a report, two for an envelope."""
+    return np.frombuffer(packed, "<f8").reshape(-1, len(layout.columns), len(layout.names))
+
+
+def pack_histograms(histograms: Sequence[Bins | None]) -> bytes:
+    """A byte for the width of a count; per tensor its bins (u16); then its bounds; then all counts."""
+    present = [each for each in histograms if each is not None]
+    sizes = np.array([0 if each is None else len(each.counts) for each in histograms], "<u2")
+    bounds = np.array([(0, 0) if each is None else each[:2] for each in histograms], "<f8")
+    counts = np.concatenate([each.counts for each in present]) if present else np.zeros(0, np.int64)
+    width = np.min_scalar_type(counts.max(initial=0)).itemsize
+    return bytes([width]) + sizes.tobytes() + bounds.tobytes() + counts.astype(f"<u{width}").tobytes()
+
+
+def unpack_histogram(packed: bytes, tensors: int, index: int) -> Bins | None:
+    width = packed[0]
+    sizes = np.frombuffer(packed, "<u2", tensors, 1)
+    if not sizes[index]:
+        return None
+    low, high = np.frombuffer(packed, "<f8", 2, 1 + 2 * tensors + 16 * index)
+    start = 1 + 18 * tensors + width * int(sizes[:index].sum())
+    counts = np.frombuffer(packed, f"<u{width}", int(sizes[index]), start)
+    return Bins(float(low), float(high), counts.astype(np.int64))

@@ -1,0 +1,1 @@
+"""All SQL: the schema and its migrations, writing, roll-ups and reading."""

@@ -1,0 +1,148 @@
+"""The store's format. Tables are private and start with `_`; the views are public.
+
+The format changes only by a new migration at the end of `MIGRATIONS`.
+"""
+
+import sqlite3
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
+
+APPLICATION_ID = int.from_bytes(b"DSHT", "big")
+LOST_AFTER_SECONDS = 15
+
+_TABLES = """
+CREATE TABLE _sessions (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, name TEXT, project TEXT,
+    started REAL NOT NULL, updated REAL NOT NULL,
+    revision INTEGER NOT NULL DEFAULT 0, system_revision INTEGER NOT NULL DEFAULT 0);
+
+CREATE TABLE _workers (
+    id INTEGER PRIMARY KEY, session INTEGER NOT NULL, name TEXT NOT NULL, rank INTEGER,
+    epoch INTEGER NOT NULL, attempt INTEGER NOT NULL DEFAULT 0, last_step INTEGER,
+    UNIQUE (session, name));
+
+CREATE TABLE _attempts (
+    worker INTEGER NOT NULL, number INTEGER NOT NULL, writer TEXT NOT NULL UNIQUE,
+    start_step INTEGER NOT NULL, started REAL NOT NULL, host TEXT NOT NULL, process INTEGER NOT NULL,
+    sequence INTEGER NOT NULL DEFAULT -1, status TEXT NOT NULL DEFAULT 'running',
+    heartbeat REAL NOT NULL DEFAULT 0, dropped INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (worker, number)) WITHOUT ROWID;
+
+CREATE TABLE _facts (
+    worker INTEGER NOT NULL, section TEXT NOT NULL, attempt INTEGER NOT NULL, json TEXT NOT NULL,
+    PRIMARY KEY (worker, section, attempt));
+
+CREATE TABLE _series (
+    id INTEGER PRIMARY KEY, worker INTEGER NOT NULL, family TEXT NOT NULL, name TEXT NOT NULL,
+    shift INTEGER, rolled_to INTEGER NOT NULL DEFAULT 0, unrolled INTEGER NOT NULL,
+    UNIQUE (worker, family, name));
+
+CREATE TABLE _points (
+    series INTEGER NOT NULL, step INTEGER NOT NULL, attempt INTEGER NOT NULL,
+    micros INTEGER NOT NULL, value REAL,
+    PRIMARY KEY (series, step)) WITHOUT ROWID;
+
+CREATE TABLE _superseded_points (
+    series INTEGER NOT NULL, step INTEGER NOT NULL, attempt INTEGER NOT NULL,
+    micros INTEGER NOT NULL, value REAL,
+    PRIMARY KEY (series, attempt, step)) WITHOUT ROWID;
+
+CREATE TRIGGER _keep_earlier_attempt BEFORE UPDATE ON _points WHEN new.attempt > old.attempt BEGIN
+    INSERT INTO _superseded_points VALUES (old.series, old.step, old.attempt, old.micros, old.value);
+END;
+
+CREATE TABLE _buckets (
+    series INTEGER NOT NULL, shift INTEGER NOT NULL, bucket INTEGER NOT NULL,
+    finite INTEGER NOT NULL, total REAL, low REAL, low_step INTEGER, high REAL, high_step INTEGER,
+    nonfinite INTEGER NOT NULL, nonfinite_step INTEGER,
+    PRIMARY KEY (series, shift, bucket)) WITHOUT ROWID;
+
+CREATE TABLE _reports (
+    worker INTEGER NOT NULL, step INTEGER NOT NULL, attempt INTEGER NOT NULL, current INTEGER NOT NULL,
+    time REAL NOT NULL, cost REAL NOT NULL, skipped INTEGER NOT NULL, runtime REAL, examples INTEGER,
+    examples_per_second REAL, steps_per_second REAL, metadata_type TEXT, metadata TEXT,
+    PRIMARY KEY (worker, step, attempt));
+
+CREATE TABLE _layouts (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, json TEXT NOT NULL);
+
+CREATE TABLE _tables (
+    id INTEGER PRIMARY KEY, worker INTEGER NOT NULL, kind TEXT NOT NULL, step INTEGER NOT NULL,
+    attempt INTEGER NOT NULL, current INTEGER NOT NULL, layout INTEGER NOT NULL, cells BLOB NOT NULL);
+
+CREATE UNIQUE INDEX _tables_by_step ON _tables (worker, kind, step, attempt, current);
+
+CREATE TABLE _histograms (table_id INTEGER PRIMARY KEY, packed BLOB NOT NULL);
+
+CREATE TABLE _envelopes (
+    worker INTEGER NOT NULL, kind TEXT NOT NULL, level INTEGER NOT NULL, last_step INTEGER NOT NULL,
+    first_step INTEGER NOT NULL, layout INTEGER NOT NULL, cells BLOB NOT NULL,
+    PRIMARY KEY (worker, kind, level, last_step));
+"""
+
+_POINTS_WITH_NAMES = """
+    FROM _sessions s JOIN _workers w ON w.session = s.id
+    JOIN _series n ON n.worker = w.id JOIN _points p ON p.series = n.id"""
+
+# Views hold no data, so they are made anew after any migration.
+_VIEWS = {
+    "workers": f"""
+        SELECT s.key AS session, w.name AS worker, w.rank, w.attempt, a.host, a.process, w.last_step,
+            CASE WHEN a.status = 'running'
+                  AND (julianday('now') - 2440587.5) * 86400 - a.heartbeat > {LOST_AFTER_SECONDS}
+                 THEN 'lost' ELSE a.status END AS status,
+            (SELECT sum(dropped) FROM _attempts WHERE worker = w.id) AS dropped
+        FROM _sessions s JOIN _workers w ON w.session = s.id
+        JOIN _attempts a ON a.worker = w.id AND a.number = w.attempt""",
+    "sessions": """
+        SELECT s.key AS id, coalesce(s.name, s.key) AS name, s.project,
+            CASE WHEN max(w.status = 'running') THEN 'running' WHEN max(w.status = 'failed') THEN 'failed'
+                 WHEN max(w.status = 'lost') THEN 'lost' WHEN max(w.status = 'stopped') THEN 'stopped'
+                 ELSE 'finished' END AS status,
+            s.started, s.updated, max(w.last_step) AS last_step, count(*) AS workers
+        FROM _sessions s JOIN workers w ON w.session = s.key GROUP BY s.key""",
+    "scalars": f"""
+        SELECT s.key AS session, w.name AS worker, p.attempt, n.name, p.step,
+            (w.epoch + p.micros) / 1e6 AS time, p.value
+        {_POINTS_WITH_NAMES} WHERE n.family = 'scalar'""",
+    "system": f"""
+        SELECT s.key AS session, w.name AS worker, p.attempt, n.name,
+            (w.epoch + p.micros) / 1e6 AS time, p.value
+        {_POINTS_WITH_NAMES} WHERE n.family = 'system'""",
+    "reports": """
+        SELECT s.key AS session, w.name AS worker, r.attempt, r.step, r.time, r.cost, r.skipped, r.runtime,
+            r.examples, r.examples_per_second, r.steps_per_second, r.metadata, r.metadata_type
+        FROM _sessions s JOIN _workers w ON w.session = s.id JOIN _reports r ON r.worker = w.id
+        WHERE r.current""",
+}
+
+
+def _create_tables(db: "Database") -> None:
+    # Plain SQL, since sqlite-utils cannot make WITHOUT ROWID tables; one by one, since a script commits.
+    for statement in _TABLES.split(";\n\n"):
+        db.execute(statement)
+
+
+MIGRATIONS: dict[str, Callable[["Database"], None]] = {"create_tables": _create_tables}
+
+
+def version() -> int:
+    return len(MIGRATIONS)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Bring an empty or older store up to date, inside the caller's write transaction."""
+    import sqlite_utils  # A fifth of a second that most starts do not need.
+
+    db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
+    migrations = sqlite_utils.Migrations("dashtrain")
+    for name, change in MIGRATIONS.items():
+        migrations(name=name)(change)  # type: ignore[type-var]
+    migrations.apply(db)
+    for name, select in _VIEWS.items():
+        db.execute(f"DROP VIEW IF EXISTS {name}")
+        db.execute(f"CREATE VIEW {name} AS {select}")
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {version()}")

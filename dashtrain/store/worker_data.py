@@ -1,0 +1,179 @@
+"""Everything that one worker recorded, as the reader and the analysis see it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dashtrain.records import (
+    KINDS,
+    Bins,
+    Floats,
+    Graph,
+    Integers,
+    Layout,
+    Section,
+    TableKind,
+    unpack_cells,
+    unpack_histogram,
+)
+from dashtrain.store import curves, histories
+from dashtrain.store.connection import Connection
+from dashtrain.store.curves import ALL_STEPS, Curve, StepRange
+from dashtrain.store.histories import History, TensorFilter
+from dashtrain.store.layouts import Layouts
+from dashtrain.store.sessions import WorkerRow, list_restarts
+
+REPORT_COLUMNS = (
+    *("step", "time", "cost", "skipped", "runtime", "examples"),
+    *("examples_per_second", "steps_per_second", "metadata", "metadata_type"),
+)
+
+
+class WorkerData:
+    """Valid while its connection is open.
+
+    With `attempt`, it holds all that this attempt wrote; otherwise the current view, over all attempts.
+    Curves and histories are always of the current view.
+    """
+
+    def __init__(self, connection: Connection, worker: WorkerRow, attempt: int | None = None) -> None:
+        self.worker = worker
+        self._connection = connection
+        self._layouts = Layouts(connection)
+        self._attempt = attempt
+        self._in_view = "current" if attempt is None else "attempt = :attempt"
+
+    def _query(self, sql: str, **values: object) -> Any:
+        return self._connection.execute(sql, {"worker": self.worker.key, "attempt": self._attempt, **values})
+
+    def read_facts(self, section: Section) -> dict[str, Any]:
+        """What the latest attempt that said anything said. Empty if none did."""
+        row = self._query(
+            """SELECT json FROM _facts WHERE worker = :worker AND section = :section
+               AND attempt <= coalesce(:attempt, attempt) ORDER BY attempt DESC LIMIT 1""",
+            section=section,
+        ).fetchone()
+        return json.loads(row[0]) if row else {}
+
+    def read_graph(self) -> Graph:
+        return msgspec.convert(self.read_facts("graph"), Graph)
+
+    def list_restarts(self) -> list[int]:
+        return list_restarts(self._connection, self.worker.key)
+
+    def list_series(self, family: str) -> list[str]:
+        """The names that have a point in the current view."""
+        rows = self._query(
+            """SELECT name FROM _series s WHERE worker = :worker AND family = :family
+               AND EXISTS (SELECT 1 FROM _points WHERE series = s.id)""",
+            family=family,
+        )
+        return [name for (name,) in rows]
+
+    def read_points(self, family: str, name: str | None = None) -> Iterator[tuple[str, Floats]]:
+        """Per series, rows of step, time and value, in step order."""
+        select = "SELECT step, (:epoch + micros) / 1e6, value FROM {} WHERE series = :series"
+        sql = select.format("_points")
+        if self._attempt is not None:
+            sql += f" AND attempt = :attempt UNION ALL {select.format('_superseded_points')}"
+            sql += " AND attempt = :attempt"
+        for series, found, epoch in self._query(
+            """SELECT s.id, s.name, epoch FROM _series s JOIN _workers w ON w.id = worker
+               WHERE worker = :worker AND family = :family AND s.name = coalesce(:name, s.name)""",
+            family=family,
+            name=name,
+        ).fetchall():
+            rows = self._query(f"{sql} ORDER BY step", series=series, epoch=epoch)
+            yield found, np.fromiter(rows, np.dtype((np.float64, 3)))
+
+    def read_last_point(self, family: str, name: str) -> tuple[int, float] | None:
+        row = self._query(
+            "SELECT step, value FROM _points WHERE series = :series ORDER BY step DESC LIMIT 1",
+            series=self._series(family, name),
+        ).fetchone()
+        return (row[0], np.nan if row[1] is None else row[1]) if row else None
+
+    def read_curve(self, family: str, name: str, *, buckets: int, within: StepRange = ALL_STEPS) -> Curve:
+        return curves.read_curve(
+            self._connection, self.worker.key, family, name, buckets_wanted=buckets, within=within
+        )
+
+    def read_values_at(self, family: str, name: str, steps: Integers) -> Floats:
+        return curves.read_values_at(self._connection, self._series(family, name), steps)
+
+    def _series(self, family: str, name: str) -> int:
+        query = "SELECT id FROM _series WHERE worker = :worker AND family = :family AND name = :name"
+        row = self._query(query, family=family, name=name).fetchone()
+        return row[0] if row else -1
+
+    def read_reports(self, columns: Sequence[str] = REPORT_COLUMNS) -> list[tuple[Any, ...]]:
+        assert set(columns) <= set(REPORT_COLUMNS)
+        select = f"SELECT {', '.join(columns)} FROM _reports WHERE worker = :worker AND {self._in_view}"
+        return list(self._query(f"{select} ORDER BY step"))
+
+    def read_latest(self, column: str) -> Any:
+        """The value in the last report that has one, or None."""
+        assert column in REPORT_COLUMNS
+        row = self._query(
+            f"""SELECT {column} FROM _reports WHERE worker = :worker AND {self._in_view}
+                AND {column} IS NOT NULL ORDER BY step DESC LIMIT 1"""
+        ).fetchone()
+        return row[0] if row else None
+
+    def list_steps(self, kinds: Sequence[TableKind] = KINDS, *, within: StepRange = ALL_STEPS) -> Integers:
+        """The steps that have a table of any of these kinds."""
+        rows = self._query(
+            f"""SELECT step FROM _tables WHERE worker = :worker AND {self._in_view}
+                AND kind IN (SELECT value FROM json_each(:kinds)) AND step BETWEEN :first AND :last""",
+            kinds=json.dumps(kinds),
+            first=within[0],
+            last=within[1],
+        )
+        return np.unique(np.array([step for (step,) in rows], np.int64))
+
+    def read_tables(self, kind: TableKind) -> Iterator[tuple[int, Layout, Floats]]:
+        """Per report in step order, cells of (columns, tensors)."""
+        for step, layout_id, packed in self._query(
+            f"""SELECT step, layout, cells FROM _tables WHERE worker = :worker AND kind = :kind
+                AND {self._in_view} ORDER BY step""",
+            kind=kind,
+        ):
+            layout = self._layouts.read(layout_id)
+            yield step, layout, unpack_cells(packed, layout)[0]
+
+    def read_history(
+        self,
+        kind: TableKind,
+        columns: Sequence[str],
+        *,
+        buckets: int,
+        within: StepRange = ALL_STEPS,
+        keep: TensorFilter | None = None,
+    ) -> History:
+        return histories.read_history(
+            self._connection, self.worker.key, kind, columns, buckets_wanted=buckets, within=within, keep=keep
+        )
+
+    def read_history_at(self, kind: TableKind, columns: Sequence[str], steps: Integers) -> History:
+        return histories.read_history_at(self._connection, self.worker.key, kind, columns, steps)
+
+    def read_histogram(self, kind: TableKind, name: str, step: int | None = None) -> tuple[int, Bins] | None:
+        """The histogram of that step, or the latest that the tensor has, with its step."""
+        first, last = ALL_STEPS if step is None else (step, step)
+        for found, table, layout_id in self._query(
+            f"""SELECT step, id, layout FROM _tables WHERE worker = :worker AND kind = :kind
+                AND {self._in_view} AND step BETWEEN :first AND :last ORDER BY step DESC""",
+            kind=kind,
+            first=first,
+            last=last,
+        ):
+            names = self._layouts.read(layout_id).names
+            if name not in names:
+                continue
+            row = self._query("SELECT packed FROM _histograms WHERE table_id = :id", id=table).fetchone()
+            if row and (bins := unpack_histogram(row[0], len(names), names.index(name))):
+                return found, bins
+        return None

@@ -1,0 +1,104 @@
+"""Applying a batch of records, as one transaction."""
+
+import time
+from pathlib import Path
+
+from dashtrain.errors import StoreError, StoreMissing
+from dashtrain.records import BATCH_VERSION, Batch, Facts, Points, Report
+from dashtrain.store import point_writing, report_writing
+from dashtrain.store.attempts import Attempt, begin_attempt, find_attempt
+from dashtrain.store.connection import Connection, explained, open_for_writing, transaction
+
+
+class StoreWriter:
+    """Appends to one store, for one thread at a time. The connection is opened when first needed."""
+
+    def __init__(self, path: Path, *, timeout: float = 5.0) -> None:
+        self.path = path
+        self._timeout = timeout
+        self._connection: Connection | None = None
+        self._file: tuple[int, int] | None = None
+
+    def open(self, *, check: bool = False) -> Connection:
+        """Raises `StoreMissing`, once, if the file that was open has been deleted or replaced."""
+        if self._file is not None and self._identity() != self._file:
+            self.close()
+            self._file = None
+            raise StoreMissing(f"{self.path} was deleted or replaced while in use.")
+        if self._connection is None:
+            self._connection = open_for_writing(self.path, timeout=self._timeout, check=check)
+            self._file = self._identity()
+        return self._connection
+
+    def append(self, batch: Batch) -> None:
+        """Returns after the commit. On an error nothing of the batch is stored."""
+        if batch.version > BATCH_VERSION:
+            raise StoreError("These records come from a newer dashtrain. Upgrade dashtrain to store them.")
+        connection = self.open()
+        with explained(self.path), transaction(connection):
+            _apply(connection, batch, time.time())
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _identity(self) -> tuple[int, int] | None:
+        with explained(self.path):
+            try:
+                found = self.path.stat()
+            except FileNotFoundError:
+                return None
+        return found.st_dev, found.st_ino
+
+
+def _apply(connection: Connection, batch: Batch, now: float) -> None:
+    attempt = find_attempt(connection, batch.origin.writer)
+    is_new = attempt is None
+    if attempt is None:
+        attempt = begin_attempt(connection, batch.origin, now)
+        if attempt.number:
+            attempt = _take_over(connection, attempt, batch.origin.start_step)
+    if batch.sequence <= attempt.sequence:
+        return
+
+    points = [record for record in batch.records if isinstance(record, Points) and record.steps]
+    reports = [record for record in batch.records if isinstance(record, Report)]
+    facts = [record for record in batch.records if isinstance(record, Facts)]
+    point_writing.append_points(connection, attempt, points)
+    report_writing.append_reports(connection, attempt, reports)
+    for each in facts:
+        connection.execute(
+            "INSERT OR REPLACE INTO _facts VALUES (?, ?, ?, ?)",
+            (attempt.worker, each.section, attempt.number, each.json),
+        )
+
+    scalars = [series for series in points if series.family == "scalar"]
+    steps = [batch.last_step, *(max(each.steps) for each in scalars), *(each.step for each in reports)]
+    reached = min(max((step for step in steps if step is not None), default=-1), attempt.cut - 1)
+    advanced = reached > (-1 if attempt.last_step is None else attempt.last_step)
+    if advanced:
+        connection.execute("UPDATE _workers SET last_step = ? WHERE id = ?", (reached, attempt.worker))
+
+    # The heartbeat is on the store's clock, so a worker whose clock is off is not taken for lost.
+    connection.execute(
+        "UPDATE _attempts SET sequence = ?, status = ?, dropped = ?, heartbeat = ? WHERE writer = ?",
+        (batch.sequence, batch.status, batch.dropped, now, batch.origin.writer),
+    )
+    restated = (batch.status, batch.dropped) != (attempt.status, attempt.dropped)
+    changed = bool(is_new or advanced or restated or scalars or reports or facts)
+    if changed or points:
+        connection.execute(
+            """UPDATE _sessions SET system_revision = system_revision + 1, revision = revision + :changed,
+                   updated = CASE WHEN :changed THEN :now ELSE updated END WHERE id = :session""",
+            {"changed": changed, "now": now, "session": attempt.session},
+        )
+
+
+def _take_over(connection: Connection, attempt: Attempt, step: int) -> Attempt:
+    """Move what earlier attempts wrote from `step` on out of the current view. It stays stored."""
+    point_writing.supersede_points(connection, attempt.worker, step)
+    report_writing.supersede_reports(connection, attempt.worker, step)
+    last_step = min(attempt.last_step, step - 1) if step and attempt.last_step is not None else None
+    connection.execute("UPDATE _workers SET last_step = ? WHERE id = ?", (last_step, attempt.worker))
+    return attempt._replace(last_step=last_step)
