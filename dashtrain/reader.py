@@ -218,7 +218,12 @@ def _sorted(table: Table, by: str) -> Table:
 def _points(data: WorkerData, family: str, name: str | None) -> Table:
     series = sorted(data.read_points(family, name), key=lambda each: natural_key(each[0]))
     parts = [
-        {"name": _objects([found]).repeat(len(rows)), "step": rows[:, 0], "time": rows[:, 1], "value": rows[:, 2]}
+        {
+            "name": _objects([found]).repeat(len(rows)),
+            "step": rows[:, 0],
+            "time": rows[:, 1],
+            "value": rows[:, 2],
+        }
         for found, rows in series
     ]
     return _from_parts(("name", "step", "time", "value"), parts)

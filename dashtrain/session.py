@@ -105,7 +105,9 @@ class Session:
     def due(self, step: int) -> bool:
         """Whether the schedule wants a report of this step."""
         try:
-            return (run := self._active("due")) is not None and run.recorder.schedule.due(as_whole(step, "step"))
+            return (run := self._active("due")) is not None and run.recorder.schedule.due(
+                as_whole(step, "step")
+            )
         except Exception as error:
             self._refuse("due", error)
             return False
@@ -196,7 +198,9 @@ class Session:
         assert self._run is not None
         faults = self._run.recorder.faults
         if isinstance(error, ArgumentError):
-            faults.warn(f"{method} {str(error)[:16]}", f"{method}() ignored what it was given: {error}", dropped=1)
+            faults.warn(
+                f"{method} {str(error)[:16]}", f"{method}() ignored what it was given: {error}", dropped=1
+            )
         else:
             faults.failed(f"{method}()", error)
 

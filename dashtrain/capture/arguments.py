@@ -18,7 +18,9 @@ def checked(model: Any, optimizer: Any, scaler: Any, prefix: Any) -> list[torch.
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise ArgumentError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}.")
     if prefix is not None and not (isinstance(prefix, str) and len(prefix) <= MAX_NAME_LENGTH):
-        raise ArgumentError(f"prefix must be text of at most {MAX_NAME_LENGTH} characters, not {prefix!r:.80}.")
+        raise ArgumentError(
+            f"prefix must be text of at most {MAX_NAME_LENGTH} characters, not {prefix!r:.80}."
+        )
     given = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     return list({id(each): each for each in map(_inner_optimizer, given)}.values())
 

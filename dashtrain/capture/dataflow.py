@@ -51,7 +51,9 @@ def _sources(
                     found |= dict.fromkeys(sources[term], True)
             for parent in value.parents:
                 found |= {name: guess and found.get(name, True) for name, guess in sources[parent].items()}
-            found |= {parameter_vertices[each]: False for each in value.parameters if each in parameter_vertices}
+            found |= {
+                parameter_vertices[each]: False for each in value.parameters if each in parameter_vertices
+            }
             latest = sorted(found, key=lambda name: order.get(name, -1))[-MAX_SOURCES:]
             sources[value] = {name: found[name] for name in latest}
         if samples is not None and np.isfinite(samples).all():

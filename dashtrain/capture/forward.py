@@ -96,7 +96,12 @@ class ForwardObserver:
                 log.model.refresh()
             self._nodes = {id(node.module()): (node, log) for log in self.logs for node in log.model.nodes}
         found = self._nodes.get(id(module))
-        if found and found[0].module() is module and _is_real_forward() and self._recorder.process == os.getpid():
+        if (
+            found
+            and found[0].module() is module
+            and _is_real_forward()
+            and self._recorder.process == os.getpid()
+        ):
             return found
         return None
 
@@ -116,7 +121,9 @@ class ForwardObserver:
         except Exception as error:
             self._recorder.faults.failed("watching a forward pass", error)
 
-    def _enter(self, draft: Draft, node: Node, log: CallLog, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def _enter(
+        self, draft: Draft, node: Node, log: CallLog, module: nn.Module, args: tuple[Any, ...]
+    ) -> None:
         stack, frame = self._stack.calls, _calling_frame()
         if stack and (node.parent is None or node is stack[0].node) and not _is_inside(frame, stack[0].frame):
             stack.clear()  # An exception ended those calls.
@@ -176,7 +183,9 @@ class ForwardObserver:
         if is_layer or is_scripted(module) or adds_container(self._recorder.stats, node.name):
             for place, tensor in outputs:
                 if has_values(tensor):
-                    draft.add("activations", vertex + place, vertex, tensor, **self._axes.of(module, place, tensor))
+                    draft.add(
+                        "activations", vertex + place, vertex, tensor, **self._axes.of(module, place, tensor)
+                    )
 
 
 def is_scripted(module: nn.Module | None) -> bool:

@@ -98,7 +98,9 @@ def _sketch(log: CallLog, traces: list[Trace], optimizers: dict[int, str]) -> _S
     calls = {name: call for name, call in log.calls.items() if call.module is None or call.module in nodes}
     called = {call.module for call in calls.values() if call.module}
     layers = {node.name for node in _layers(model)}
-    rest = [node.name for node in model.nodes if node.name not in called and node.name in layers | owned.keys()]
+    rest = [
+        node.name for node in model.nodes if node.name not in called and node.name in layers | owned.keys()
+    ]
 
     vertices = []
     for name, call in [*calls.items(), *((name, Call(name, None, None)) for name in rest)]:
@@ -113,7 +115,9 @@ def _sketch(log: CallLog, traces: list[Trace], optimizers: dict[int, str]) -> _S
         info = describe_module(module) | info | _describe_parameters(node, parameters, optimizers)
         if call.module in layers or call.module in called:
             info |= {"called": False} if called and call.module not in called else {}
-            vertices.append(Vertex(name, type_name(module), _group_of(model, node.parent), list(parameters), info))
+            vertices.append(
+                Vertex(name, type_name(module), _group_of(model, node.parent), list(parameters), info)
+            )
         else:  # Parameters that a container holds itself, such as a class token.
             vertices.append(Vertex(name, "Parameters", _group_of(model, node), list(parameters), info))
 
@@ -159,7 +163,11 @@ def _graph(sketches: list[_Sketch]) -> Graph:
                 sketch.edges[pair] = inferred and sketch.edges.get(pair, True)
         ordered = _ordered(sketch)
         place = {vertex.name: index for index, vertex in enumerate(ordered)}
-        found = {pair: guess for pair, guess in sketch.edges.items() if place.get(pair[0], len(place)) < place.get(pair[1], 0)}
+        found = {
+            pair: guess
+            for pair, guess in sketch.edges.items()
+            if place.get(pair[0], len(place)) < place.get(pair[1], 0)
+        }
         # Layers that no trace has reached follow the one before them. With no pass seen, that is all of them.
         traced = {name for pair in found for name in pair}
         chain = [each for each in ordered if each.name in sketch.called or not sketch.called]
@@ -167,7 +175,10 @@ def _graph(sketches: list[_Sketch]) -> Graph:
             if vertex.name not in traced and vertex.type != INPUT_TYPE:
                 found[before.name, vertex.name] = True
         vertices += ordered
-        edges += [Edge(*pair, found[pair]) for pair in sorted(found, key=lambda pair: (place[pair[1]], place[pair[0]]))]
+        edges += [
+            Edge(*pair, found[pair])
+            for pair in sorted(found, key=lambda pair: (place[pair[1]], place[pair[0]]))
+        ]
     vertices.sort(key=lambda vertex: vertex.type != INPUT_TYPE)
     return Graph(vertices, edges, [group for sketch in sketches for group in sketch.groups])
 

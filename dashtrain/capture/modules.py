@@ -103,7 +103,9 @@ class WatchedModel:
             found.setdefault(id(tensor), Parameter(path + name, tensor, [])).owners.append(node)
         for name, child in module.named_children():
             child = unwrapped(child)
-            if id(child) not in seen and not (name == "parametrizations" and parametrize.is_parametrized(module)):
+            if id(child) not in seen and not (
+                name == "parametrizations" and parametrize.is_parametrized(module)
+            ):
                 seen.add(id(child))
                 self._visit(child, f"{path}{name}.", node, seen, found)
 

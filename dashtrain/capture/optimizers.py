@@ -31,7 +31,9 @@ class StepTap:
         after: Callable[["StepTap", Optimizer], None],
     ) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self.leads: bool | None = None  # Whether it steps before the optimizer that counts. None until it has.
+        self.leads: bool | None = (
+            None  # Whether it steps before the optimizer that counts. None until it has.
+        )
         self.reported_for = -1
         self._recorder = recorder
         self._before, self._after = before, after
@@ -51,7 +53,9 @@ class StepTap:
         groups = optimizer.param_groups if optimizer else []
         return {id(parameter): group for group in groups for parameter in group["params"]}
 
-    def _on_enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def _on_enter(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
         try:
             # A step that raised never ran its exit hook, so a depth above 0 needs proof.
             self._depth = self._depth + 1 if self._depth and _steps_on_stack(optimizer) > 1 else 1
@@ -72,7 +76,9 @@ class StepTap:
             self._recorder.faults.failed("watching an optimizer step", error)
 
 
-def _after_closure(read: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+def _after_closure(
+    read: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
         read()

@@ -74,7 +74,9 @@ class Tracer:
     def _add(self, tensor: torch.Tensor, vertex: str | None) -> Value:
         plain = tensor.layout == torch.strided and not tensor.is_nested
         shape = tuple(tensor.shape) if plain else ()
-        value = Value(vertex, len(self.trace.calls), shape, tensor.is_floating_point(), tensor.grad_fn is not None)
+        value = Value(
+            vertex, len(self.trace.calls), shape, tensor.is_floating_point(), tensor.grad_fn is not None
+        )
         self.trace.values.append(value)
         self._by_tensor[id(tensor)] = weakref.ref(tensor), _version(tensor), value
         if vertex is not None:
@@ -114,6 +116,8 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def _lookup(known: dict[int, tuple[weakref.ref[torch.Tensor], int, Value]], tensor: torch.Tensor) -> Value | None:
+def _lookup(
+    known: dict[int, tuple[weakref.ref[torch.Tensor], int, Value]], tensor: torch.Tensor
+) -> Value | None:
     entry = known.get(id(tensor))
     return entry[2] if entry and entry[0]() is tensor and entry[1] == _version(tensor) else None

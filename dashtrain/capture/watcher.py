@@ -40,7 +40,11 @@ class Watcher:
         recorder.watching = True
 
     def add(
-        self, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler | None, prefix: str | None
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        scaler: torch.amp.GradScaler | None,
+        prefix: str | None,
     ) -> None:
         """For a model that is watched already, the optimizers take the place of its earlier ones."""
         root, logs = unwrapped(model), self._forward.logs
@@ -235,7 +239,9 @@ class Watcher:
             self._draft = recorder.draft(self._upcoming)
         # If the scaler skips this step, the next forward pass may be the first sign of it.
         soon = self._draft or (self._scaler and recorder.schedule.due(self._upcoming + 1))
-        if soon and (stats.activations or stats.performance or any(log.needs_trace for log in self._forward.logs)):
+        if soon and (
+            stats.activations or stats.performance or any(log.needs_trace for log in self._forward.logs)
+        ):
             self._forward.arm()
         else:
             self._forward.disarm()

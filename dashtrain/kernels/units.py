@@ -42,7 +42,9 @@ class Units:
     def statistics(self) -> Later[dict[str, float]]:
         """`batch_stdev`, `dead` and `saturated`."""
         units, examples, bounded = len(self.active), self.examples, self.at_limit is not None
-        saturated = self.at_limit >= SATURATED_SHARE * self.outputs if self.at_limit is not None else self.active
+        saturated = (
+            self.at_limit >= SATURATED_SHARE * self.outputs if self.at_limit is not None else self.active
+        )
         numbers = [self.spread, (~self.active).sum(), saturated.sum()]
         result: Later[Any] = numbers.copy
         if is_torch(self.active):
@@ -74,9 +76,13 @@ def describe_units(
 
         from dashtrain.kernels import torch_kernel
 
-        xp, widen, tensor = torch, torch_kernel.widened, torch_kernel.local(tensor)
+        tensor = torch_kernel.local(tensor)
         if tensor.layout != torch.strided:
             return None
+        if tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64):
+            tensor = tensor.numpy(force=True)
+        else:
+            xp, widen = torch, torch_kernel.widened
     else:
         tensor = numeric_array(tensor)
     if tensor.ndim < 2 or not math.prod(tensor.shape):
@@ -90,16 +96,23 @@ def describe_units(
     with np.errstate(all="ignore"):
         for start in range(0, units, width):
             values = widen(tensor[..., start : start + width])
-            values = values.reshape(examples, -1, values.shape[-1])
-            active.append((values != 0).any(0).any(0))
-            centred = values - values.mean(0)
-            spread = spread + xp.sqrt((centred * centred).sum(0) / max(examples - 1, 1)).mean(0).sum()
+            active.append(_per_unit((values != 0).any(0)) > 0)
             if limits:
                 margin = SATURATED_MARGIN * (limits[1] - limits[0])
-                at_limit.append(((values <= limits[0] + margin) | (values >= limits[1] - margin)).sum((0, 1)))
+                near = (values <= limits[0] + margin) | (values >= limits[1] - margin)
+                at_limit.append(_per_unit(near.sum(0)))
+            centred = values - values.mean(0)
+            centred *= centred
+            spread = spread + xp.sqrt(centred.sum(0) / max(examples - 1, 1)).sum()
         counted = examples if examples > 1 else 0
-        spread = spread * (counted / units)
-    return Units(outputs, xp.concatenate(active), xp.concatenate(at_limit) if limits else None, counted, spread)
+        spread = spread * (counted * examples / (outputs * units))
+    return Units(
+        outputs, xp.concatenate(active), xp.concatenate(at_limit) if limits else None, counted, spread
+    )
+
+
+def _per_unit(per_position: Any) -> Any:
+    return per_position.reshape(-1, per_position.shape[-1]).sum(0)
 
 
 def _widened(piece: Any) -> Any:

@@ -81,7 +81,9 @@ class StatsConfig:
             _check(value is None or isinstance(value, TensorConfig), kind, "a TensorConfig or None", value)
         for name in ("include", "exclude"):
             given = getattr(self, name) or ()
-            patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+            patterns = (
+                tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+            )
             valid = all(isinstance(pattern, str) for pattern in patterns)
             _check(valid, name, "a list of name patterns, such as ['encoder.*']", given)
             object.__setattr__(self, name, patterns)

@@ -58,7 +58,9 @@ class Delivery:
                 try:
                     deliver_leftover(folder, self.store)
                 except StoreError as error:
-                    self._faults.warn("leftovers", f"records of an earlier job still wait in {folder}. {error}")
+                    self._faults.warn(
+                        "leftovers", f"records of an earlier job still wait in {folder}. {error}"
+                    )
 
     def send(self, batch: Batch, *, is_heartbeat: bool) -> None:
         """A heartbeat means nothing later, so it is never kept."""

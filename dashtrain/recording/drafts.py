@@ -142,14 +142,18 @@ class Draft:
         """May wait for a device."""
         skipped = bool(self.skipped())
         summaries = {
-            kind: {name: reduce(Summary.pooled, (part() for part in each.parts)) for name, each in found.items()}
+            kind: {
+                name: reduce(Summary.pooled, (part() for part in each.parts)) for name, each in found.items()
+            }
             for kind, found in self._tensors.items()
             # A skipped step's gradients overflowed by design and were never used.
             if found and not (skipped and kind in ("gradients", "updates"))
         }
         if self.gradient_scale and "gradients" in summaries:
             scale = self.gradient_scale()
-            summaries["gradients"] = {name: each.divided(scale) for name, each in summaries["gradients"].items()}
+            summaries["gradients"] = {
+                name: each.divided(scale) for name, each in summaries["gradients"].items()
+            }
         tables = [self._table(kind, summaries) for kind in summaries]
         if self._rates:
             rows = [{"value": rate() if callable(rate) else rate} for _, rate in self._rates.values()]
@@ -165,7 +169,11 @@ class Draft:
         rows = []
         for name, summary in summaries[kind].items():
             entry = self._tensors[kind][name]
-            row = {column: getattr(summary, column) for column in columns} | entry.unit_statistics() | entry.flags
+            row = (
+                {column: getattr(summary, column) for column in columns}
+                | entry.unit_statistics()
+                | entry.flags
+            )
             if has_ratio:
                 sample = entry.sample_of_parameter
                 whole = sample() if sample else summaries.get("parameters", {}).get(name)
@@ -173,7 +181,9 @@ class Draft:
                 row["ratio"] = summary.mean_magnitude / size if size else math.nan
             rows.append(row)
         histograms = [summary.histogram for summary in summaries[kind].values()]
-        return _packed(kind, self._tensors[kind], rows, pack_histograms(histograms) if config.histogram else None)
+        return _packed(
+            kind, self._tensors[kind], rows, pack_histograms(histograms) if config.histogram else None
+        )
 
 
 def _packed(

@@ -20,7 +20,9 @@ def is_disabled() -> bool:
 
 def make_origin(*, name: object, id: object, project: object, worker: object) -> Origin:
     """Arguments win over the environment. Ids come from the system's generator, which no seed touches."""
-    session = _text("id", id, "DASHTRAIN_SESSION") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    session = (
+        _text("id", id, "DASHTRAIN_SESSION") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    )
     rank = _launcher_rank()
     worker_name = _text("worker", worker) or str(rank or 0)
     if worker_name.isascii() and worker_name.isdigit() and len(worker_name) < 10:

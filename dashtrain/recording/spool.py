@@ -73,7 +73,9 @@ class Spool:
 
     def close(self) -> list[Batch]:
         """Leave what is on disk for `deliver_leftovers`. Returns the batches that only memory held."""
-        held = [msgspec.msgpack.decode(each, type=Batch) for each, _ in self._waiting if isinstance(each, bytes)]
+        held = [
+            msgspec.msgpack.decode(each, type=Batch) for each, _ in self._waiting if isinstance(each, bytes)
+        ]
         if self._disk_bytes:
             with suppress(OSError):
                 (self.folder / "owner").unlink()

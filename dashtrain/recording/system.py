@@ -18,7 +18,16 @@ from dashtrain.records import Facts, Points, Record
 # Often while a job is young, then at a pace that a job of weeks can keep up.
 EARLY_SECONDS, EARLY_PERIOD, LATER_PERIOD = 600, 2, 10
 
-_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "transformers", "keras", "jax", "tensorflow", "numpy")
+_LIBRARIES = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "keras",
+    "jax",
+    "tensorflow",
+    "numpy",
+)
 
 
 class SystemProbe:
@@ -51,7 +60,9 @@ class SystemProbe:
         values |= self._load(devices) if stats.performance else {}
         values |= self._collector.read() if self._collector else {}
         at = time.time()
-        return records + [Points("system", name, [int(at * 1000)], [at], [float(v)]) for name, v in values.items()]
+        return records + [
+            Points("system", name, [int(at * 1000)], [at], [float(v)]) for name, v in values.items()
+        ]
 
     def close(self) -> None:
         if self._collector:
@@ -91,7 +102,9 @@ class SystemProbe:
             "processors": _processors(),
             "process_memory": self._process_limit,
             "host_memory": psutil.virtual_memory().total,
-            "devices": [{"number": each.number, "name": each.name, "memory": each.memory} for each in devices],
+            "devices": [
+                {"number": each.number, "name": each.name, "memory": each.memory} for each in devices
+            ],
         }
 
 

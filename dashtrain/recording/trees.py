@@ -96,7 +96,11 @@ class TreeModel:
         vertices, groups = [], {}
         for layer, shapes in sorted(self._layers.items(), key=lambda item: item[0] != "input"):
             count = sum(map(math.prod, shapes.values()))
-            info = {"parameters": count, "shapes": {split_path(n)[1]: s for n, s in shapes.items()}} if shapes else {}
+            info = (
+                {"parameters": count, "shapes": {split_path(n)[1]: s for n, s in shapes.items()}}
+                if shapes
+                else {}
+            )
             parent = split_path(layer)[0]
             kind = INPUT_TYPE if layer == "input" and not shapes else "Layer"
             vertices.append(Vertex(layer, kind, parent or None, list(shapes), info))

@@ -83,7 +83,9 @@ def refresh(connection: Connection, written: dict[Series, list[int]]) -> None:
         elif replaced and series.shift:
             jobs.append(_Job(series.id, series.shift, min(replaced), max(replaced), series.rolled_to))
     if rolled:
-        connection.executemany("UPDATE _series SET shift = ?, rolled_to = ?, unrolled = 0 WHERE id = ?", rolled)
+        connection.executemany(
+            "UPDATE _series SET shift = ?, rolled_to = ?, unrolled = 0 WHERE id = ?", rolled
+        )
     _rebuild(connection, jobs)
 
 

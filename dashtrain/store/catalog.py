@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,16 +11,25 @@ from dashtrain.errors import NotFound, StoreError, StoreMissing
 from dashtrain.names import natural_key, storable
 from dashtrain.store import sessions
 from dashtrain.store.connection import Connection, reading
-from dashtrain.store.sessions import Revisions, SessionRow, WorkerRow
+from dashtrain.store.sessions import Pulse, Revisions, SessionRow, WorkerRow
 from dashtrain.store.worker_data import WorkerData
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Listing:
-    sessions: list[SessionRow]  # Oldest first.
-    problems: list[StoreError]  # One per store that cannot be read. A missing store is no problem.
+class Survey:
+    """A cheap look at every store. Equal surveys mean an equal list of sessions."""
+
+    paths: tuple[Path, ...]
+    pulses: tuple[Pulse, ...]
+    problems: tuple[str, ...]  # One per store that cannot be read. One that does not exist yet is no problem.
+
+    @property
+    def newest(self) -> str | None:
+        """The id of the session that started last."""
+        started = [(pulse.newest_started, pulse.newest) for pulse in self.pulses if pulse.newest]
+        return max(started)[1] if started else None
 
 
 @dataclass(frozen=True)
@@ -69,15 +78,15 @@ class Catalog:
         with self._lock:
             self._paths = tuple(each for each in self._paths if each != path)
 
-    def list_sessions(self) -> Listing:
-        lists, problems = self._ask_each(sessions.list_sessions)
+    def list_sessions(self) -> list[SessionRow]:
+        """Oldest first, from the stores that can be read."""
+        lists, _ = self._ask_each(sessions.list_sessions)
         by_id = {row.id: row for rows in reversed(lists) for row in rows}
-        return Listing(sorted(by_id.values(), key=lambda row: (row.started, row.id)), problems)
+        return sorted(by_id.values(), key=lambda row: (row.started, row.id))
 
-    def find_newest(self) -> str | None:
-        """The id of the session that started last."""
-        found = [each for each in self._ask_each(sessions.find_newest)[0] if each]
-        return max(found)[1] if found else None
+    def survey(self) -> Survey:
+        pulses, problems = self._ask_each(sessions.read_pulse)
+        return Survey(self._paths, tuple(pulses), tuple(map(str, problems)))
 
     @contextmanager
     def open(self, session: str) -> Iterator[SessionData]:
@@ -86,13 +95,25 @@ class Catalog:
             try:
                 with reading(path) as connection:
                     if row := sessions.find_session(connection, storable(session)):
-                        workers = self._indexed(row.id, sessions.list_workers(connection, row.id))
-                        yield SessionData(connection, row, workers)
+                        yield self._session(connection, row)
                         return
             except StoreError:
                 if row:  # Trouble with the session's own store is the caller's to hear.
                     raise
         raise NotFound(f"There is no session {session!r}. Pick one from the list of sessions.")
+
+    def each_session(self) -> Iterator[SessionData]:
+        """Store by store, each opened once. A session is valid until the next is asked for."""
+        seen: set[str] = set()
+        for path in self._paths:
+            with suppress(StoreError), reading(path) as connection:
+                for row in sessions.list_sessions(connection):
+                    if row.id not in seen:
+                        seen.add(row.id)
+                        yield self._session(connection, row)
+
+    def _session(self, connection: Connection, row: SessionRow) -> SessionData:
+        return SessionData(connection, row, self._indexed(row.id, sessions.list_workers(connection, row.id)))
 
     def _ask_each(self, ask: Callable[[Connection], T]) -> tuple[list[T], list[StoreError]]:
         answers, problems = [], []

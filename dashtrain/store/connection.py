@@ -35,7 +35,7 @@ def explained(path: Path) -> Iterator[None]:
     except sqlite3.DatabaseError as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_NOTADB:
-            raise StoreRefused(f"{path} is not a SQLite database. Choose another file.") from error
+            raise _not_sqlite(path) from error
         if code == sqlite3.SQLITE_CORRUPT:
             raise _damaged(path, str(error)) from error
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
@@ -51,6 +51,10 @@ def explained(path: Path) -> Iterator[None]:
         if str(error).startswith(("no such table", "no such column")):
             raise _damaged(path, str(error)) from error
         raise
+
+
+def _not_sqlite(path: Path) -> StoreRefused:
+    return StoreRefused(f"{path} is not a SQLite database. Choose another file.")
 
 
 def _damaged(path: Path, detail: str) -> StoreRefused:
@@ -141,6 +145,8 @@ def _refuse_by_header(path: Path) -> None:
         raise StoreRefused(f"{path} is a folder. Name a file in it, such as {path / 'dashtrain.db'}.")
     if not path.is_file():
         raise StoreRefused(f"{path} is not a regular file. Choose another store.")
+    if path.stat().st_size == 1:  # SQLite would take it for empty, and write over it.
+        raise _not_sqlite(path)
     # Without a lock, a commit in progress can look like damage. The real connection has the last word.
     with suppress(sqlite3.DatabaseError), closing(_connect(path, "immutable=1", 0)) as connection:
         _version(connection, path)

@@ -68,6 +68,16 @@ def read_curve(
     return Curve(steps, read_values_at(connection, series, steps), reduced=True)
 
 
+def reduce_points(steps: Integers, values: Floats, buckets_wanted: int) -> Curve:
+    """What `read_curve` does, for points that are already in memory and in step order."""
+    if len(steps) <= 2 * buckets_wanted:
+        return Curve(steps, values)
+    shift = bucket_shift(int(steps[0]), int(steps[-1]), buckets_wanted)
+    notable = _notable_steps(_as_buckets(np.column_stack([steps, values])), shift)
+    kept = np.searchsorted(steps, np.union1d(notable, steps[[0, -1]]))
+    return Curve(steps[kept], values[kept], reduced=True)
+
+
 def bucket_shift(first: int, last: int, buckets_wanted: int) -> int:
     """Buckets are a power of two wide and start at its multiples, so new data never moves old buckets."""
     shift = 0

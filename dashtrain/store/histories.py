@@ -77,7 +77,12 @@ def read_history(
 
 
 def read_history_at(
-    connection: Connection, worker: int, kind: TableKind, columns: Sequence[str], steps: Integers
+    connection: Connection,
+    worker: int,
+    kind: TableKind,
+    columns: Sequence[str],
+    steps: Integers,
+    keep: TensorFilter | None,
 ) -> History:
     """Exactly these steps, with a row of NaN for one that has no such table."""
     found = connection.execute(
@@ -85,7 +90,7 @@ def read_history_at(
            AND step IN (SELECT value FROM json_each(?)) ORDER BY step""",
         (worker, kind, str(steps.tolist())),
     )
-    present = _assemble(connection, [([step], "_tables", *rest) for step, *rest in found], columns, None)
+    present = _assemble(connection, [([step], "_tables", *rest) for step, *rest in found], columns, keep)
     cells = np.full((len(steps), *present.cells.shape[1:]), np.nan)
     cells[np.searchsorted(steps, present.steps)] = present.cells
     return History(steps, present.layout, cells)

@@ -20,7 +20,9 @@ class Layouts:
 
     def read(self, layout_id: int) -> Layout:
         if layout_id not in self._by_id:
-            (text,) = self._connection.execute("SELECT json FROM _layouts WHERE id = ?", (layout_id,)).fetchone()
+            (text,) = self._connection.execute(
+                "SELECT json FROM _layouts WHERE id = ?", (layout_id,)
+            ).fetchone()
             self._by_id[layout_id] = msgspec.json.decode(text, type=Layout)
         return self._by_id[layout_id]
 

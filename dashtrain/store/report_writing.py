@@ -89,7 +89,9 @@ def _merged_with_stored(
 
     layout = joined([old.layout, new.layout])
     project = Projection(layout)
-    old_cells, new_cells = (project(each.layout, unpack_cells(each.cells, each.layout)) for each in (old, new))
+    old_cells, new_cells = (
+        project(each.layout, unpack_cells(each.cells, each.layout)) for each in (old, new)
+    )
     cells = np.where(np.isin(layout.names, new.layout.names), new_cells, old_cells)
     histograms = _histograms_by_name(old) | _histograms_by_name(new)
     packed = pack_histograms([histograms[name] for name in layout.names])

@@ -1,8 +1,10 @@
 """Reading who recorded: sessions, their workers, and where a worker would resume."""
 
+import time
 from typing import NamedTuple
 
 from dashtrain.store.connection import Connection
+from dashtrain.store.schema import LOST_AFTER_SECONDS
 
 
 class SessionRow(NamedTuple):
@@ -35,6 +37,16 @@ class Revisions(NamedTuple):
     system: int
 
 
+class Pulse(NamedTuple):
+    """Cheap to read, and different whenever the list of sessions or a status in it is."""
+
+    newest_started: float | None
+    newest: str | None
+    attempts: int
+    alive: int
+    unended: int
+
+
 class Progress(NamedTuple):
     """Where an attempt begins, and the totals that it carries on from."""
 
@@ -54,10 +66,15 @@ def find_session(connection: Connection, session: str) -> SessionRow | None:
     return SessionRow(*row) if row else None
 
 
-def find_newest(connection: Connection) -> tuple[float, str] | None:
-    """The start and the id of the session that started last."""
-    started, session = connection.execute("SELECT max(started), key FROM _sessions").fetchone()
-    return None if session is None else (started, session)
+def read_pulse(connection: Connection) -> Pulse:
+    row = connection.execute(
+        """SELECT max(started), key, (SELECT count(*) FROM _attempts),
+               (SELECT count(*) FROM _attempts WHERE status = 'running' AND heartbeat >= ?),
+               (SELECT count(*) FROM _attempts WHERE status = 'running')
+           FROM _sessions""",
+        (time.time() - LOST_AFTER_SECONDS,),
+    )
+    return Pulse(*row.fetchone())
 
 
 def read_revisions(connection: Connection, session: str) -> Revisions:
@@ -87,7 +104,9 @@ def list_restarts(connection: Connection, worker: int) -> list[int]:
     return [step for (step,) in rows]
 
 
-def read_progress(connection: Connection, session: str, worker: str, start_step: int | None) -> Progress | None:
+def read_progress(
+    connection: Connection, session: str, worker: str, start_step: int | None
+) -> Progress | None:
     """None if this worker has not written to this session."""
     found = [row for row in list_workers(connection, session) if row.name == worker]
     if not found:

@@ -157,8 +157,10 @@ class WorkerData:
             self._connection, self.worker.key, kind, columns, buckets_wanted=buckets, within=within, keep=keep
         )
 
-    def read_history_at(self, kind: TableKind, columns: Sequence[str], steps: Integers) -> History:
-        return histories.read_history_at(self._connection, self.worker.key, kind, columns, steps)
+    def read_history_at(
+        self, kind: TableKind, columns: Sequence[str], steps: Integers, keep: TensorFilter | None = None
+    ) -> History:
+        return histories.read_history_at(self._connection, self.worker.key, kind, columns, steps, keep)
 
     def read_histogram(self, kind: TableKind, name: str, step: int | None = None) -> tuple[int, Bins] | None:
         """The histogram of that step, or the latest that the tensor has, with its step."""

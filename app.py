@@ -1,0 +1,10 @@
+"""`python app.py [STORE...]` is the `dashtrain` command. For a WSGI server, the entry point is `app:server`."""
+
+if __name__ == "__main__":
+    from dashtrain.cli import main
+
+    main()
+else:
+    from dashtrain import create_app
+
+    server = create_app().server

@@ -1,0 +1,62 @@
+// Polling, pausing, the theme, and "updated 3 s ago".
+
+(() => {
+  const callbacks = ((window.dash_clientside ??= {}).dashtrain ??= {});
+  const PATIENCE_MS = 15000; // After this long an answer is taken for lost, and asked for again.
+  const root = document.documentElement;
+  const systemDark = matchMedia("(prefers-color-scheme: dark)");
+  let updated = null;
+  let navigated = Date.now(); // A change of address asks the server too, without passing the gate.
+  for (const event of ["popstate", "click"]) window.addEventListener(event, () => (navigated = Date.now()));
+
+  // A browser may forbid storage. The theme then lasts until the page is closed.
+  function storage(use) {
+    try {
+      return use(localStorage);
+    } catch {
+      return null;
+    }
+  }
+
+  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : systemDark.matches);
+  const announceTheme = () => window.dash_clientside.set_props("dark", { data: isDark() });
+  const saved = storage((store) => store.getItem("dashtrain-theme"));
+  if (saved) root.dataset.theme = saved;
+  systemDark.addEventListener("change", announceTheme);
+
+  document.addEventListener("click", (event) => {
+    if (event.target.closest("#theme")) {
+      root.dataset.theme = isDark() ? "light" : "dark";
+      storage((store) => store.setItem("dashtrain-theme", root.dataset.theme));
+      announceTheme();
+    }
+    const pause = event.target.closest("#pause");
+    if (pause) {
+      const paused = pause.getAttribute("aria-pressed") !== "true";
+      window.dash_clientside.set_props("pause", { "aria-pressed": `${paused}` });
+      window.dash_clientside.set_props("tick", { disabled: paused });
+    }
+  });
+
+  function drawAge() {
+    const place = document.getElementById("age");
+    if (!place) return;
+    if (!updated) return void (place.textContent = "");
+    const seconds = updated.age + (Date.now() - updated.at) / 1000;
+    const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([each]) => seconds >= each) ?? [1, "second"];
+    const words = new Intl.RelativeTimeFormat(root.lang, { style: "narrow" });
+    place.textContent = updated.label.replace("{ago}", words.format(-Math.floor(seconds / size), unit));
+  }
+  setInterval(drawAge, 1000);
+
+  Object.assign(callbacks, {
+    gate(_tick, asked, busy) {
+      const waiting = busy && Date.now() - Math.max(asked ?? 0, navigated) < PATIENCE_MS;
+      return waiting || document.hidden ? window.dash_clientside.no_update : Date.now();
+    },
+    showAge(news) {
+      updated = news && { ...news, at: Date.now() };
+      drawAge();
+    },
+  });
+})();

@@ -1,0 +1,3 @@
+from dashtrain.cli import main
+
+main(prog_name="dashtrain")

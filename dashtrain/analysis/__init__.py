@@ -1,0 +1,1 @@
+"""The aggregation functions: a store in, plain data out. A page and its JSON route call the same one."""

@@ -1,0 +1,92 @@
+"""A session at a glance: all layers side by side, and the totals."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dashtrain.analysis.lines import Lines
+from dashtrain.analysis.sampling import Extremes, Sampling
+from dashtrain.records import Graph
+from dashtrain.store.curves import Curve, reduce_points
+from dashtrain.store.histories import History
+from dashtrain.store.sessions import SessionRow
+from dashtrain.store.worker_data import WorkerData
+
+
+@dataclass(frozen=True)
+class Trends:
+    """In forward order. All but the activations are of weights: parameters of two or more dimensions."""
+
+    ratios: Lines
+    gradients: Lines
+    updates: Lines
+    activations: Lines
+
+
+def read_trends(
+    data: WorkerData, sampling: Sampling, graph: Graph, *, all_if_no_weights: bool = False
+) -> Trends:
+    order = {vertex.name: index for index, vertex in enumerate(graph.vertices)}
+
+    def weights(history: History, column: str) -> Lines:
+        layout = history.layout
+        chosen = [index for index, shape in enumerate(layout.shapes) if len(shape) > 1]
+        if all_if_no_weights and not chosen:
+            chosen = list(range(len(layout.names)))
+        chosen.sort(key=lambda index: order.get(layout.layers[index], len(order)))
+        return Lines.of(history, column).take(chosen).recorded()
+
+    updates = sampling.history(data, "updates", ["ratio", "stdev", "nonfinite"])
+    gradients = sampling.history(data, "gradients", ["stdev", "nonfinite"])
+    activations = sampling.history(data, "activations", ["stdev", "nonfinite"])
+    return Trends(
+        weights(updates, "ratio"),
+        weights(gradients, "stdev"),
+        weights(updates, "stdev"),
+        Lines.of(activations, "stdev").recorded(),
+    )
+
+
+@dataclass(frozen=True)
+class Performance:
+    """None where it was not recorded."""
+
+    started: float
+    updated: float
+    runtime: float
+    steps: int | None
+    steps_per_second: float | None
+    examples_per_second: float | None
+    model: dict[str, Any]
+
+
+def read_performance(session: SessionRow, data: WorkerData) -> Performance:
+    last_step = data.worker.last_step
+    # Reports may be far apart, so the time since the last one is added.
+    runtime, reported = data.read_latest("runtime"), data.read_latest("time")
+    since = max(session.updated - (session.started if runtime is None else reported), 0)
+    return Performance(
+        session.started,
+        session.updated,
+        (runtime or 0) + (since if runtime is None or session.status == "running" else 0),
+        None if last_step is None else last_step + 1,
+        data.read_latest("steps_per_second"),
+        data.read_latest("examples_per_second"),
+        data.read_facts("model"),
+    )
+
+
+def read_throughput(data: WorkerData, sampling: Extremes) -> tuple[str, Curve]:
+    """Examples a second if they are known, else steps a second; with the column's name."""
+    column = "steps_per_second" if data.read_latest("examples_per_second") is None else "examples_per_second"
+    rows = np.array(data.read_reports(["step", column]), np.float64).reshape(-1, 2)
+    rows = rows[~np.isnan(rows[:, 1])]
+    first, last = np.searchsorted(rows[:, 0], sampling.within)
+    rows = rows[max(first - 1, 0) : last + 1]
+    return column, reduce_points(rows[:, 0].astype(np.int64), rows[:, 1], sampling.buckets)
+
+
+def first_nonfinite(curve: Curve) -> tuple[int, float] | None:
+    bad = np.flatnonzero(~np.isfinite(curve.values))
+    return (int(curve.steps[bad[0]]), float(curve.values[bad[0]])) if len(bad) else None

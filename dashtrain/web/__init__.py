@@ -1,0 +1,1 @@
+"""The dashboard: the Dash app, its pages and the JSON routes."""

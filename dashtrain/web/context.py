@@ -1,0 +1,52 @@
+"""What pages are given: the app's own state, and the session that a view points to."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from dashtrain.analysis.sampling import Extremes
+from dashtrain.errors import NotFound
+from dashtrain.settings import Settings
+from dashtrain.store.catalog import Catalog, SessionData, Survey
+from dashtrain.store.worker_data import WorkerData
+from dashtrain.web.i18n import _
+from dashtrain.web.view import View
+
+
+@dataclass(frozen=True)
+class Context:
+    catalog: Catalog
+    settings: Settings
+    path: Callable[[str], str]  # From a route to its address under the app's prefix.
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The session and worker in view. Valid inside `subject_of`."""
+
+    context: Context
+    view: View
+    session: SessionData
+    data: WorkerData
+
+    def sampling(self, most_buckets: int | None = None) -> Extremes:
+        buckets = self.context.settings.max_chart_points
+        return Extremes(min(buckets, most_buckets or buckets), self.view.zoom)
+
+
+@contextmanager
+def subject_of(context: Context, view: View, survey: Survey) -> Iterator[Subject | None]:
+    """None if there are no sessions. Raises `NotFound`, in the viewer's words, for a link to what is gone."""
+    wanted, worker = view.text("session") or survey.newest, view.text("worker")
+    if wanted is None:
+        yield None
+        return
+    missing = _("There is no session “{name}”. It may be gone, or in a store that is not served.").format(
+        name=wanted
+    )
+    try:
+        with context.catalog.open(wanted) as session:
+            missing = _("This session has no worker “{name}”. Pick one from the list.").format(name=worker)
+            yield Subject(context, view, session, session.worker(worker))
+    except NotFound as error:
+        raise NotFound(missing) from error

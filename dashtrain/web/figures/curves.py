@@ -1,0 +1,97 @@
+"""Figures of scalars."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dashtrain.records import Floats, Integers
+from dashtrain.store.curves import Curve
+from dashtrain.web import formats
+from dashtrain.web.figures import base, scales
+from dashtrain.web.figures.base import Figure, StepAxis, Trace, as_text, packed
+from dashtrain.web.i18n import _
+
+
+def line(
+    x: Integers | Floats, y: Floats, name: str, colour: str, *, width: float = 1.5, exact: bool = False
+) -> Trace:
+    drawn = np.isfinite(y)
+    # A point with no neighbour has no line to be part of.
+    alone = drawn.sum() < 4 or (
+        exact and (drawn & ~np.r_[False, drawn[:-1]] & ~np.r_[drawn[1:], False]).any()
+    )
+    return {
+        "x": packed(x),
+        "y": packed(y, exact=exact),
+        "name": as_text(name),
+        "meta": as_text(name),
+        "mode": "lines+markers" if alone else "lines",
+        "marker": {"size": 4},
+        "line": {"color": colour, "width": width},
+        "connectgaps": not exact,
+        "hovertemplate": f"%{{meta}}<br><b>%{{y:.3~g}}</b> · {base.step_template()}<extra></extra>",
+    }
+
+
+def scalar_figure(
+    name: str, curve: Curve, axis: StepAxis, *, log: bool, clip: bool, from_zero: bool = False
+) -> Figure:
+    values = curve.values
+    scale = scales.fit(values, log=log, clip=clip, include=(0.0,) if from_zero and not log else ())
+    trace = line(curve.steps, scale.place(values), name, base.ACCENT, exact=True, width=1.3)
+    figure = base.over_steps([trace], axis, curve.steps, yaxis=scale.axis())
+    scale.mark_floor(figure)
+    finite = np.isfinite(values)
+    if not log:
+        for off, symbol, height in (
+            (values > scale.high, "triangle-up", 0.975),
+            (values < scale.low, "triangle-down", 0.025),
+        ):
+            texts = [
+                _("{value}, off the scale").format(value=formats.number(each))
+                for each in values[off & finite]
+            ]
+            base.add_marks(figure, curve.steps[off & finite], texts, base.WARNING, symbol, height)
+    texts = [formats.number(each) for each in values[~finite]]
+    base.mark_nonfinite(figure, curve.steps[~finite], texts, texts[0] if texts else "")
+    return figure
+
+
+def has_outliers(curve: Curve) -> bool:
+    return bool(scales.outliers(curve.values[np.isfinite(curve.values)]).any())
+
+
+def timed_figure(
+    curves: Mapping[str, Curve],
+    *,
+    started: float,
+    subject: str,
+    factor: float,
+    suffix: str,
+    least_top: float = 0,
+) -> Figure:
+    """System series against the time since the session started. `factor` converts to the unit of `suffix`."""
+    end = max((curve.steps[-1] / 1000 - started for curve in curves.values() if len(curve.steps)), default=0)
+    seconds, unit = (1, _("s")) if end < 600 else (60, _("min")) if end < 6 * 3600 else (3600, _("h"))
+    traces = []
+    for index, (name, curve) in enumerate(curves.items()):
+        trace = line(
+            (curve.steps / 1000 - started) / seconds,
+            curve.values * factor,
+            name,
+            base.SERIES[index % len(base.SERIES)],
+        )
+        traces.append(
+            trace
+            | {"hovertemplate": f"%{{meta}}<br><b>%{{y:.3~g}}{suffix}</b> · %{{x:.1f}} {unit}<extra></extra>"}
+        )
+    top = max((np.nanmax(curve.values, initial=0) * factor for curve in curves.values()), default=0)
+    y: dict[str, Any] = {"range": [0, max(top * 1.08, least_top) or 1], "ticksuffix": suffix, "nticks": 6}
+    return base.frame(
+        traces,
+        xaxis={"ticksuffix": f" {unit}", "nticks": 8},
+        yaxis=y,
+        showlegend=len(curves) > 1,
+        uirevision=subject,
+    )

@@ -1,0 +1,154 @@
+"""A drawing as Cytoscape's elements. `assets/graph.js` holds their style."""
+
+import math
+import re
+from typing import Any
+
+from dashtrain.analysis.drawing import Drawing, Link, Placed
+from dashtrain.analysis.folding import Box
+from dashtrain.analysis.layer import LatestState
+from dashtrain.records import INPUT_TYPE, Vertex
+from dashtrain.web import formats
+from dashtrain.web.figures import base
+from dashtrain.web.i18n import _, ngettext
+
+Element = dict[str, Any]
+
+_MARGIN = 14
+_LABEL_CHARACTERS = 25
+
+
+def canvas(
+    drawing: Drawing, state: LatestState, *, by_layer: bool, selected: str | None
+) -> tuple[list[Element], int, int]:
+    """The elements, and the width and height that they need."""
+    left, top, right, bottom = drawing.bounds
+    bounds = value_range(state)
+
+    def element(placed: Placed, classes: list[str], **data: Any) -> Element:
+        x, y = placed.centre
+        data |= {
+            "id": f"box{placed.box.key}",
+            "key": placed.box.key,
+            "width": placed.width,
+            "height": placed.height,
+        }
+        return {
+            "data": data,
+            "position": {"x": x - left + _MARGIN, "y": y - top + _MARGIN},
+            "classes": " ".join(classes),
+        }
+
+    elements = [
+        element(frame, ["frame"], label=f"− {_cut(_title(frame), 13)}", inset=8 - frame.width)
+        for frame in drawing.frames
+    ]
+    for placed in drawing.nodes:
+        box, vertices = placed.box, placed.box.vertices()
+        classes = [_family(box.vertex)] if box.vertex else ["block"]
+        classes += ["selected"] if any(vertex.name == selected for vertex in vertices) else []
+        classes += ["idle"] if all(_is_idle(vertex) for vertex in vertices) else []
+        title, detail, data = _title(placed), _detail(box), {"layer": box.name if box.vertex else ""}
+        if any(_is_broken(vertex, state) for vertex in vertices):
+            classes.append("broken")
+            detail = f"✕ {_('NaN or ∞')}"
+        elif bounds and (value := _value(vertices, state, by_layer)) is not None:
+            share = _share(value, bounds)
+            classes.append("measured")
+            data |= {"fill": base.along(base.HEAT_RAMP, share), "ink": "#fff" if share < 0.55 else "#10131c"}
+            detail = formats.number(value)
+        label = f"{'' if box.vertex else '+ '}{_cut(title)}\n{detail[: _LABEL_CHARACTERS + 3]}"
+        elements.append(element(placed, classes, label=label, **data))
+    elements += map(_edge, drawing.links)
+    return elements, math.ceil(right - left) + 2 * _MARGIN, math.ceil(bottom - top) + 2 * _MARGIN
+
+
+def value_range(state: LatestState) -> tuple[float, float] | None:
+    positive = [value for value in state.values.values() if 0 < value < math.inf]
+    return (min(positive), max(positive)) if positive else None
+
+
+def _share(value: float, bounds: tuple[float, float]) -> float:
+    low, high = map(math.log10, bounds)
+    return 0.0 if value <= 0 else 0.5 if high == low else (math.log10(value) - low) / (high - low)
+
+
+def _value(vertices: list[Vertex], state: LatestState, by_layer: bool) -> float | None:
+    """A layer's is that of its first parameter, its weight. A block's is the median of its layers'."""
+    keys = [vertex.name if by_layer else next(iter(vertex.parameters), "") for vertex in vertices]
+    values = sorted(state.values[key] for key in keys if key in state.values)
+    return values[len(values) // 2] if values else None
+
+
+def _is_broken(vertex: Vertex, state: LatestState) -> bool:
+    return vertex.name in state.nonfinite_layers or not state.nonfinite_parameters.isdisjoint(
+        vertex.parameters
+    )
+
+
+def _is_idle(vertex: Vertex) -> bool:
+    return bool(vertex.info.get("frozen")) or vertex.info.get("called") is False
+
+
+def _family(vertex: Vertex) -> str:
+    if vertex.type == INPUT_TYPE:
+        return "input"
+    if "Norm" in vertex.type:
+        return "norm"
+    return "weights" if vertex.parameters else "plain"
+
+
+def _title(placed: Placed) -> str:
+    """Without the name of the frame around it, which is written there already."""
+    box, outer = placed.box, placed.parent.name
+
+    def inside(name: str) -> str:
+        return name[len(outer) + 1 :] if outer and name.startswith((f"{outer}.", f"{outer}/")) else name
+
+    if box.name:
+        name = inside(box.name)
+        # A bare index says little: `h.3` reads better than `3`.
+        return ".".join(box.name.split(".")[-2:]) if name.isdigit() else name
+    first, last = box.end_name(0), box.end_name(-1)
+    stem = re.match(r"(.*\W)?", first)
+    shared = stem[0] if stem and last.startswith(stem[0]) else ""
+    return f"{'.'.join(first.split('.')[-2:])} … {last.removeprefix(shared)}"
+
+
+def _detail(box: Box) -> str:
+    if vertex := box.vertex:
+        info = vertex.info
+        if vertex.type == INPUT_TYPE:
+            return " × ".join(map(str, info.get("output_shape", []))) or vertex.type
+        if info.get("called") is False:
+            note = _("not called")
+        elif info.get("frozen"):
+            note = _("frozen")
+        else:
+            note = formats.short_count(info["parameters"]) if info.get("parameters") else ""
+        return f"{vertex.type[: _LABEL_CHARACTERS - len(note)]} · {note}" if note else vertex.type
+    layers = len(box.vertices())
+    if box.repeats:
+        inner = next((each.type for each in box.walk() if each.name and each.children), "")
+        return f"{box.repeats} × {inner or ngettext('{count} layer', '{count} layers', layers // box.repeats).format(count=layers // box.repeats)}"
+    count = ngettext("{count} layer", "{count} layers", layers).format(count=layers)
+    return f"{box.type[: _LABEL_CHARACTERS - len(count)]} · {count}" if box.type else count
+
+
+def _cut(text: str, most: int = _LABEL_CHARACTERS - 2) -> str:
+    return text if len(text) <= most else "…" + text[1 - most :]
+
+
+def _edge(link: Link) -> Element:
+    source, target = f"box{link.source.box.key}", f"box{link.target.box.key}"
+    data: dict[str, Any] = {"id": f"{source}-{target}", "source": source, "target": target}
+    classes = ["inferred"] if link.inferred else []
+    if link.corners:
+        # Cytoscape wants each corner as a share of the way along the straight line, and a distance from it.
+        (x1, y1), (x2, y2) = link.source.centre, link.target.centre
+        dx, dy = x2 - x1, y2 - y1
+        length = math.hypot(dx, dy)
+        data["along"] = [round(((x - x1) * dx + (y - y1) * dy) / length**2, 5) for x, y in link.corners]
+        data["aside"] = [round(((y - y1) * dx - (x - x1) * dy) / length, 2) for x, y in link.corners]
+        classes += ["bent", "skip"] if link.is_skip else ["bent"]
+    return {"data": data, "classes": " ".join(classes)}

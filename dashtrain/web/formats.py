@@ -1,0 +1,54 @@
+"""Numbers, sizes and times as people read them."""
+
+import math
+from datetime import datetime
+
+from dashtrain.web.i18n import _
+
+
+def number(value: float | None) -> str:
+    """Three significant figures, or the whole number from 1,000 to a million."""
+    if value is None:
+        return ""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    if 999.5 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    mantissa, _e, exponent = (f"{value:.2e}" if 0 < abs(value) < 1e-3 else f"{value:.3g}").partition("e")
+    return (
+        f"{mantissa.rstrip('0').rstrip('.') if '.' in mantissa else mantissa}e{int(exponent)}"
+        if exponent
+        else mantissa
+    )
+
+
+def count(value: int | None) -> str:
+    return "" if value is None else f"{value:,}"
+
+
+def short_count(value: int) -> str:
+    for size, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if value >= size * 0.9995:
+            return f"{value / size:.3g}{suffix}"
+    return str(value)
+
+
+def size(value: float | None) -> str:
+    if value is None:
+        return ""
+    power = min(max(int(math.log2(max(value, 1) * 1.0245) // 10), 0), 4)
+    return f"{value / 1024**power:.3g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return _("{seconds} s").format(seconds=number(seconds))
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return _("{minutes} min {seconds} s").format(minutes=minutes, seconds=rest)
+    return _("{hours} h {minutes} min").format(hours=minutes // 60, minutes=minutes % 60)
+
+
+def moment(seconds: float) -> str:
+    """In the server's time zone, which is named."""
+    return datetime.fromtimestamp(seconds).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")

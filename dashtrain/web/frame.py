@@ -1,0 +1,197 @@
+"""What surrounds every page: the header with its dropdowns, the navigation rail, and the router."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from dash import ALL, ClientsideFunction, Dash, Input, Output, State, dcc, html
+
+from dashtrain.errors import DashtrainError
+from dashtrain.store.catalog import Survey
+from dashtrain.store.curves import ALL_STEPS
+from dashtrain.store.sessions import SessionRow, WorkerRow
+from dashtrain.web import formats, widgets
+from dashtrain.web.context import Context, subject_of
+from dashtrain.web.i18n import _, language
+from dashtrain.web.pages import help, model, overview, system
+from dashtrain.web.polling import Parts, poll, poll_stores
+from dashtrain.web.view import View
+
+_POLLED = (overview.PAGE, model.PAGE, system.PAGE)
+LAYOUTS: dict[str, Callable[[View], list[Any]]] = {page.name: page.layout for page in _POLLED} | {
+    "help": help.layout
+}
+
+
+def layout(context: Context) -> html.Div:
+    def picker(name: str, label: str) -> html.Div:
+        dropdown = dcc.Dropdown(id=name, clearable=False, placeholder=label, maxHeight=400)
+        return html.Div([html.Label(label, htmlFor=name), dropdown], className=f"picker {name}")
+
+    def action(name: str, label: str, **attributes: Any) -> html.Button:
+        return html.Button(
+            html.Span(label, className="unseen"), id=name, title=label, className="action", **attributes
+        )
+
+    pressed: dict[str, Any] = {"aria-pressed": "false"}
+    header = [
+        html.Div([html.Span(className="logo"), html.Span("dashtrain")], className="brand"),
+        picker("session", _("Session")),
+        picker("worker", _("Worker")),
+        html.Div([html.Div(id="status"), html.Span(id="age")], className="state"),
+        html.Div(
+            [
+                html.Div(id="zoom"),
+                action("pause", _("Pause updates"), **pressed),
+                action("theme", _("Switch theme")),
+            ],
+            className="actions",
+        ),
+    ]
+    return html.Div(
+        [
+            dcc.Location(id="url", refresh=False),
+            dcc.Interval(id="tick", interval=int(context.settings.poll_seconds * 1000)),
+            *(dcc.Store(id=name) for name in ("shown", "updated", "dark")),
+            *poll_stores("header"),
+            html.Header(header, className="top"),
+            html.Nav(id="rail", className="rail"),
+            html.Main([html.Div(id="problems", className="notices"), html.Div(id="page")]),
+        ],
+        className="app",
+    )
+
+
+def register(app: Dash, context: Context) -> None:
+    def page_name(pathname: str | None) -> str:
+        name = (pathname or "").rstrip("/").rpartition("/")[2]
+        return name if name in LAYOUTS else "overview"
+
+    @app.callback(Output("page", "children"), Input("url", "pathname"), State("url", "search"))
+    def route(pathname: str | None, search: str | None) -> list[Any]:
+        return LAYOUTS[page_name(pathname)](View.parse(search))
+
+    @app.callback(Output("rail", "children"), Input("url", "pathname"), Input("url", "search"))
+    def rail(pathname: str | None, search: str | None) -> list[Any]:
+        labels = {"overview": _("Overview"), "model": _("Model"), "system": _("System"), "help": _("Help")}
+        return [
+            dcc.Link(
+                [html.Span(className=f"icon {name}"), label],
+                id=f"to-{name}",
+                href=context.path(f"/train/{name}") + View.parse(search).search(),
+                className="current" if name == page_name(pathname) else "",
+            )
+            for name, label in labels.items()
+        ]
+
+    # The header changes with every step, the list of sessions rarely.
+    @lru_cache(maxsize=8)
+    def session_list(survey: Survey, _language: str) -> Parts:
+        return _session_list(context, survey)
+
+    @contextmanager
+    def header(view: View) -> Iterator[tuple[object, Callable[[], Parts]]]:
+        survey, found = context.catalog.survey(), None
+        with suppress(DashtrainError), subject_of(context, view, survey) as subject:
+            if subject:  # Otherwise the page says what is wrong.
+                found = subject.session.row, list(subject.session.workers.values()), subject.data.worker
+
+        def render() -> Parts:
+            return {**session_list(survey, language()), **(_header(view, *found) if found else _NO_HEADER)}
+
+        yield (survey, found), render
+
+    # In one callback, since a dropdown forgets a value that arrives before its options.
+    poll(app, "header", [("session", "options"), ("problems", "children"), *_NO_HEADER], header)
+    for page in _POLLED:
+        page.register(app, context)
+    _register_browser_side(app)
+
+
+_NO_HEADER: Parts = {
+    ("session", "value"): None,
+    ("worker", "options"): [],
+    ("worker", "value"): None,
+    ("shown", "data"): None,
+    ("status", "children"): None,
+    ("updated", "data"): None,
+    ("zoom", "children"): None,
+}
+
+
+def _status_label(status: str) -> str:
+    labels = {
+        "running": _("running"),
+        "finished": _("finished"),
+        "failed": _("failed"),
+        "stopped": _("stopped"),
+        "lost": _("lost"),
+    }
+    return labels.get(status, status)
+
+
+def _session_list(context: Context, survey: Survey) -> Parts:
+    def option(row: SessionRow) -> dict[str, str]:
+        name = f"{row.project} / {row.name}" if row.project else row.name
+        label = f"{name} · {datetime.fromtimestamp(row.started):%m-%d %H:%M}"
+        label += "" if row.status == "finished" else f" · {_status_label(row.status)}"
+        return {"label": label, "value": row.id, "search": f"{label} {row.id}"}
+
+    return {
+        ("session", "options"): [option(row) for row in reversed(context.catalog.list_sessions())],
+        ("problems", "children"): [widgets.notice("warning", problem) for problem in survey.problems],
+    }
+
+
+def _header(view: View, session: SessionRow, workers: list[WorkerRow], worker: WorkerRow) -> Parts:
+    status = [html.Span(_status_label(worker.status), className=f"badge {worker.status}")]
+    if worker.last_step is not None:
+        status.append(html.Span(_("step {step}").format(step=formats.count(worker.last_step))))
+    zoom = None
+    if view.zoom != ALL_STEPS:
+        first, last = map(formats.count, view.zoom)
+        zoom = widgets.choose(
+            _("Steps {first}–{last}: zoom out").format(first=first, last=last), {"steps": None}, "button"
+        )
+    options = [
+        {
+            "label": row.name + ("" if row.status == session.status else f" · {_status_label(row.status)}"),
+            "value": row.name,
+        }
+        for row in workers
+    ]
+    return {
+        ("session", "value"): session.id,
+        ("worker", "options"): options,
+        ("worker", "value"): worker.name,
+        ("shown", "data"): {"session": session.id, "worker": worker.name},
+        ("status", "children"): status,
+        # An age, not a time: the viewer's clock may differ from the server's.
+        ("updated", "data"): {"age": max(time.time() - session.updated, 0), "label": _("updated {ago}")},
+        ("zoom", "children"): zoom,
+    }
+
+
+def _register_browser_side(app: Dash) -> None:
+    """Controls only change the address. What they show comes back from it, through the callbacks above."""
+
+    def bind(function: str, *dependencies: Any, at_start: bool = False) -> None:
+        app.clientside_callback(
+            ClientsideFunction("dashtrain", function), *dependencies, prevent_initial_call=not at_start
+        )
+
+    bind("pickSession", Input("session", "value"), State("shown", "data"))
+    bind("pickWorker", Input("worker", "value"), State("shown", "data"))
+    bind("pickLayer", Input("layer-search", "value"), State("layer-shown", "data"))
+    bind("tapNode", Input("graph", "tapNodeData"))
+    bind("revealLayer", Input("layer-shown", "data"), State("graph", "elements"))
+    bind("graphStyle", Output("graph", "stylesheet"), Input("dark", "data"), at_start=True)
+    bind("showAge", Input("updated", "data"))
+    bind("remember", Input("shown", "data"))
+    bind("typeFilter", Input({"query": ALL}, "value"))
+    bind("restoreFilters", Output({"query": ALL}, "value"), Input("url", "search"))
+    bind("zoom", Input({"chart": ALL, "zooms": True, "clicks": ALL}, "relayoutData"))
+    bind("clickChart", Input({"chart": ALL, "zooms": True, "clicks": ALL}, "clickData"))

@@ -1,0 +1,153 @@
+"""How to read each chart. The one-line version is on its card, the whole on the help page."""
+
+from typing import NamedTuple
+
+from dashtrain.records import Kind
+from dashtrain.web.i18n import _
+
+
+class Guide(NamedTuple):
+    title: str
+    good: str
+    advice: str
+
+
+def guides() -> dict[str, Guide]:
+    return {
+        "loss": Guide(
+            _("Loss"),
+            _("Should fall, then level off. Some noise is normal."),
+            _(
+                "If it rises or turns into NaN, lower the learning rate and check the scale of the inputs. "
+                "If it stays flat, look for layers whose gradients or updates are far below the others."
+            ),
+        ),
+        "ratios": Guide(
+            _("Update : parameter ratio"),
+            _("How far one step moves a layer. Around 1e-3 is typical."),
+            _(
+                "The mean magnitude of the measured update over that of the weight. The band from 1e-4 to "
+                "1e-2 is a guide, not an alarm: warm-up, decay and fine-tuning leave it for good reasons. "
+                "Far above it, lower the learning rate; far below, raise it or check the gradients."
+            ),
+        ),
+        "layers": Guide(
+            _("Layers over time"),
+            _("Rows should look alike. A fade with depth or a sudden stripe is trouble."),
+            _(
+                "Each row is a layer, with the input side on top. A stripe across all rows marks the step "
+                "at which something changed. Click a row to open that layer."
+            ),
+        ),
+        "activations": Guide(
+            _("Activations: stdev"),
+            _("Should stay of the order of 1 at every depth."),
+            _(
+                "A spread that shrinks or grows from layer to layer points to the initialization, or to "
+                "missing normalization."
+            ),
+        ),
+        "gradients": Guide(
+            _("Gradients: stdev"),
+            _("Layers should lie within a few decades of each other."),
+            _(
+                "These are the gradients as the optimizer uses them, after unscaling and clipping. If early "
+                "layers are many decades below late ones, the gradients vanish: try ReLU in place of "
+                "sigmoid, normalization, or skip connections."
+            ),
+        ),
+        "updates": Guide(
+            _("Updates: stdev"),
+            _("Should be steady, or fall with the learning rate."),
+            _(
+                "An update is the weight before a step minus the weight after it. A layer at zero is not "
+                "learning: it may be missing from the optimizer, or cut off from the loss."
+            ),
+        ),
+        "throughput": Guide(
+            _("Throughput"),
+            _("Should be level. Dips are pauses or waits for data."),
+            _("Measured from one report to the next. A slow decline often comes with growing memory."),
+        ),
+        "magnitudes": Guide(
+            _("Mean magnitudes"),
+            _("Parameters should drift slowly, far above their updates (dotted)."),
+            _("Parameters that grow without end call for weight decay or a lower learning rate."),
+        ),
+        "output": Guide(
+            _("Activations: mean ± 2 stdev"),
+            _("The band should neither collapse nor keep widening."),
+            _("A band that shrinks to a line means that the layer gives the same output for every input."),
+        ),
+        "rates": Guide(
+            _("Learning rate"),
+            _("The rate that each reported step really used."),
+            _(
+                "Compare it with the schedule that you meant. A scheduler stepped at the wrong time shows here."
+            ),
+        ),
+        "histograms": Guide(
+            _("Histograms"),
+            _("Should widen or shift smoothly. Click a step to see its bars."),
+            _(
+                "The shading is the distribution at evenly spread reports; the thin lines are the least "
+                "and greatest values of all reports. A pile at one end means dead or saturated units."
+            ),
+        ),
+        "memory": Guide(
+            _("Memory"),
+            _("Should level off after the first steps."),
+            _("A steady climb usually means that tensors are kept with their graph, as in total += loss."),
+        ),
+        "load": Guide(
+            _("Processor and device use"),
+            _("The device that does the work should be near 100%."),
+            _("An idle device beside busy processors is waiting for data. Give the loader more workers."),
+        ),
+        "collection": Guide(
+            _("Garbage collection"),
+            _("Total time in Python's collector. Should be a small part of the runtime."),
+            _("Steps in the oldest generation are pauses. Calling gc.freeze() after set-up shortens them."),
+        ),
+        "overhead": Guide(
+            _("Time spent on reports"),
+            _("On the automatic schedule: dense at first, then within the budget."),
+            _(
+                "The first two seconds of reporting are free of the budget. StatsConfig(overhead=...) sets it."
+            ),
+        ),
+    }
+
+
+def kind_label(kind: Kind) -> str:
+    labels = {
+        "parameters": _("Parameters"),
+        "gradients": _("Gradients"),
+        "updates": _("Updates"),
+        "activations": _("Activations"),
+    }
+    return labels[kind]
+
+
+def why_absent(reason: str | None) -> str:
+    """For the codes that recording leaves under `absent`."""
+    reasons = {
+        "off": _("Switched off in this session's StatsConfig."),
+        "no_optimizer": _(
+            "Updates are measured around the optimizer's step. Pass it: watch(model, optimizer)."
+        ),
+        "compiled": _(
+            "This job uses torch.compile, where a forward hook would force recompiles. "
+            "StatsConfig(eager_reports=True) records activations by running report steps uncompiled."
+        ),
+        "scripted": _(
+            "The layers inside a scripted or traced model cannot be seen. Watch the original model."
+        ),
+        "no_training_pass": _(
+            "No training forward pass was seen. Activations are taken while the model is in train() mode "
+            "with gradients on."
+        ),
+    }
+    return reasons.get(reason or "") or _(
+        "Nothing recorded yet. dashtrain.watch(model, optimizer) or Session.report() provides this."
+    )

@@ -1,0 +1,48 @@
+"""The help page: how to connect a job, and how to read each chart."""
+
+from typing import Any
+
+from dash import html
+
+from dashtrain.web import widgets
+from dashtrain.web.guides import guides
+from dashtrain.web.i18n import _
+from dashtrain.web.view import View
+
+
+def layout(view: View) -> list[Any]:
+    marks = [
+        (_("Red cross"), _("A NaN or an infinity. A gap in a line is never silent.")),
+        (_("Amber triangle"), _("A value off the scale. Hover to read it, or switch clipping off.")),
+        (_("Dotted floor"), _("Where zero is drawn on a logarithmic axis.")),
+        (
+            _("Dotted upright"),
+            _("A restart. What the earlier attempt wrote after it is hidden, but still stored."),
+        ),
+        (_("Drag"), _("Zooms every chart of the page into those steps. A double click zooms out.")),
+        (_("Address bar"), _("Holds the session, layer, zoom and switches. Copy it to share the view.")),
+    ]
+    charts = [
+        html.Div([html.H3(guide.title), html.P([html.Strong(guide.good), " ", guide.advice])])
+        for guide in guides().values()
+    ]
+    sections = [
+        html.H1(_("Help")),
+        html.H2(_("Connect a job")),
+        html.P(
+            _(
+                "Add two lines to a PyTorch training script, and serve the store that it writes: dashtrain.db, unless you name another."
+            )
+        ),
+        widgets.two_lines(),
+        html.P(
+            _(
+                "For any other framework, open a session with dashtrain.init() and pass arrays to Session.report()."
+            )
+        ),
+        html.H2(_("Marks and gestures")),
+        widgets.table(marks),
+        html.H2(_("Reading the charts")),
+        html.Div(charts, className="guides"),
+    ]
+    return [html.Article(sections, className="help")]

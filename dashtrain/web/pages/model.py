@@ -1,0 +1,108 @@
+"""The model page: the graph, and beside it the layer that was clicked."""
+
+from typing import Any
+
+import dash_cytoscape
+from dash import dcc, html
+
+from dashtrain.analysis.drawing import draw
+from dashtrain.analysis.folding import fold
+from dashtrain.analysis.layer import read_latest_state
+from dashtrain.records import Graph, Kind, Vertex
+from dashtrain.web import formats, widgets
+from dashtrain.web.context import Subject
+from dashtrain.web.figures.graph import canvas, value_range
+from dashtrain.web.i18n import _
+from dashtrain.web.page import Page
+from dashtrain.web.pages import layer
+from dashtrain.web.polling import Parts, Target
+from dashtrain.web.view import View
+
+_MEASURES: dict[str, tuple[Kind, str] | None] = {
+    "health": None,
+    "ratio": ("updates", "ratio"),
+    "gradient": ("gradients", "stdev"),
+    "activation": ("activations", "stdev"),
+}
+_TARGETS: list[Target] = [
+    *(("graph", "elements"), ("graph", "style"), ("graph-colours", "children"), ("graph-key", "children")),
+    *(("layer-search", "options"), ("layer-search", "value"), ("layer-shown", "data")),
+    *((name, "children") for name in layer.SLOTS),
+]
+
+
+def _skeleton(view: View) -> list[Any]:
+    graph = dash_cytoscape.Cytoscape(
+        id="graph",
+        elements=[],
+        layout={"name": "preset", "fit": False},
+        autoRefreshLayout=False,
+        # The canvas is as large as the drawing and the pane scrolls, so text is always at its real size.
+        userZoomingEnabled=False,
+        userPanningEnabled=False,
+        autoungrabify=True,
+        autounselectify=True,
+        stylesheet=[],
+        style={"width": "1px", "height": "1px"},
+    )
+    search = dcc.Dropdown(id="layer-search", placeholder=_("Find a layer"), clearable=False, maxHeight=360)
+    pane = [
+        html.Div([search, html.Div(id="graph-colours")], className="tools"),
+        html.Div(graph, id="graph-pane", className="canvas", tabIndex=0),
+        html.Footer(id="graph-key"),
+    ]
+    return [
+        html.H1(_("Model"), className="unseen"),
+        dcc.Store(id="layer-shown"),
+        html.Section(pane, className="card graph"),
+        html.Div(layer.skeleton(), className="page detail"),
+    ]
+
+
+def _render(subject: Subject) -> Parts:
+    view, graph = subject.view, subject.data.read_graph()
+    vertex = _chosen(graph, view.text("layer"))
+    selected = vertex.name if vertex else None
+    colour = view.choice("colour", list(_MEASURES))
+    measure = _MEASURES[colour]
+    state = read_latest_state(subject.data, measure)
+    root = fold(graph, opened=view.wholes("open"), shut=view.wholes("shut"), selected=view.text("layer"))
+    by_layer = measure is not None and measure[0] == "activations"
+    elements, width, height = canvas(draw(graph, root), state, by_layer=by_layer, selected=selected)
+
+    labels = {
+        "health": _("Health"),
+        "ratio": _("Ratio"),
+        "gradient": _("Gradient"),
+        "activation": _("Activation"),
+    }
+    key: list[Any] = []
+    if bounds := value_range(state):
+        key.append(widgets.ramp(*map(formats.number, bounds), "heat"))
+    if any(edge.inferred for edge in graph.edges):
+        key.append(html.Span(_("Dashed edges are inferred.")))
+    key.append(html.Span(_("Click a layer for its charts, a block to fold or unfold it.")))
+    return {
+        ("graph", "elements"): elements,
+        ("graph", "style"): {"width": f"{width}px", "height": f"{height}px"},
+        ("graph-colours", "children"): widgets.segments("colour", labels, colour),
+        ("graph-key", "children"): key if graph.vertices else None,
+        ("layer-search", "options"): [each.name for each in graph.vertices],
+        ("layer-search", "value"): selected,
+        ("layer-shown", "data"): selected,
+        **{(name, "children"): children for name, children in layer.render(subject, graph, vertex).items()},
+    }
+
+
+def _chosen(graph: Graph, name: str | None) -> Vertex | None:
+    """With no choice made, the first layer that learns."""
+    if name is not None:
+        return next((vertex for vertex in graph.vertices if vertex.name == name), None)
+    return min(
+        graph.vertices,
+        key=lambda vertex: (not vertex.parameters, "frozen" in vertex.info, vertex.type == "Parameters"),
+        default=None,
+    )
+
+
+PAGE = Page("model", _skeleton, _TARGETS, _render)

@@ -1,0 +1,134 @@
+"""DL4J's `/train` routes, for the scripts that were written against its training UI."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from flask import Blueprint, Response, jsonify, redirect, request
+from werkzeug.wrappers import Response as AnyResponse
+
+from dashtrain.errors import ArgumentError, DashtrainError, NotFound
+from dashtrain.records import Graph
+from dashtrain.store.catalog import SessionData
+from dashtrain.store.worker_data import WorkerData
+from dashtrain.web import payloads
+from dashtrain.web.context import Context
+from dashtrain.web.payloads import Json
+
+
+def text(body: object, status: int = 200) -> Response:
+    return Response(str(body), status, mimetype="text/plain")
+
+
+class _Current:
+    """What the `set` routes chose, for the whole server as in DL4J. The pages never look at it."""
+
+    def __init__(self, context: Context) -> None:
+        self._catalog = context.catalog
+        self.chosen: str | None = None
+        self.worker = 0
+
+    def exists(self, session: str) -> bool:
+        with suppress(NotFound), self._catalog.open(session):
+            return True
+        return False
+
+    def session(self) -> str | None:
+        chosen = self.chosen
+        return chosen if chosen is not None and self.exists(chosen) else self._catalog.survey().newest
+
+    def answer(self, empty: Json, make: Callable[[SessionData, WorkerData], Json]) -> Response:
+        """About the session and worker in the query, else the current ones."""
+        current = self.session()
+        wanted = request.args.get("session") or current
+        if wanted is None:
+            return jsonify(empty)
+        with self._catalog.open(wanted) as session:
+            worker = request.args.get("worker")
+            if not worker and wanted == current and self.worker in session.workers:
+                worker = session.workers[self.worker].name
+            return jsonify(make(session, session.worker(worker or None)))
+
+
+def _whole(value: str, what: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,18}", value):
+        raise ArgumentError(f"{what} must be a whole number, not {value[:40]!r}.")
+    return int(value)
+
+
+def train_routes(context: Context) -> Blueprint:
+    routes = Blueprint("train", __name__)
+    catalog, settings, current = context.catalog, context.settings, _Current(context)
+
+    @routes.errorhandler(DashtrainError)
+    def explain(error: DashtrainError) -> Response:
+        return text(
+            error, 404 if isinstance(error, NotFound) else 400 if isinstance(error, ArgumentError) else 503
+        )
+
+    @routes.get("/")
+    @routes.get("/train", strict_slashes=False)
+    def start() -> AnyResponse:
+        query = request.query_string.decode("latin-1")
+        return redirect(context.path("/train/overview") + (f"?{query}" if query else ""))
+
+    @routes.get("/train/sessions/all")
+    def all_sessions() -> Response:
+        return jsonify([row.id for row in catalog.list_sessions()])
+
+    @routes.get("/train/sessions/current")
+    def current_session() -> Response:
+        return text(current.session() or "")
+
+    @routes.get("/train/sessions/info")
+    def sessions_info() -> Response:
+        return jsonify({session.row.id: payloads.session_info(session) for session in catalog.each_session()})
+
+    @routes.get("/train/sessions/set/<path:session>")
+    def set_session(session: str) -> Response:
+        if not current.exists(session):
+            return text(f"Unknown session ID: {session}", 400)
+        current.chosen, current.worker = session, 0
+        return text("")
+
+    @routes.get("/train/sessions/lastUpdate/<path:session>")
+    def last_update(session: str) -> Response:
+        with suppress(NotFound), catalog.open(session) as found:
+            return text(payloads.milliseconds(found.row.updated))
+        return text(-1)
+
+    @routes.get("/train/workers/currentByIdx")
+    def current_worker() -> Response:
+        return text(current.worker)
+
+    @routes.get("/train/workers/setByIdx/<index>")
+    def set_worker(index: str) -> Response:
+        if (number := _whole(index, "A worker's index")) < 0:
+            raise ArgumentError(f"A worker's index must be 0 or more, not {number}.")
+        current.worker = number
+        return text("")
+
+    @routes.get("/train/overview/data")
+    def overview() -> Response:
+        return current.answer(
+            payloads.NO_OVERVIEW, lambda session, data: payloads.overview(session, data, settings)
+        )
+
+    @routes.get("/train/model/graph")
+    def graph() -> Response:
+        return current.answer(
+            payloads.model_graph(Graph()), lambda _, data: payloads.model_graph(data.read_graph())
+        )
+
+    @routes.get("/train/model/data/<index>")
+    def layer(index: str) -> Response:
+        number = _whole(index, "A vertex's index")
+        return current.answer(
+            payloads.NO_LAYER, lambda session, data: payloads.layer(session, data, number, settings)
+        )
+
+    @routes.get("/train/system/data")
+    def system() -> Response:
+        return current.answer(payloads.NO_SYSTEM, lambda session, _: payloads.system(session, settings))
+
+    return routes

@@ -1,0 +1,125 @@
+"""The pieces that pages are made of. Users' text only ever goes in as a child, so it stays text."""
+
+from collections.abc import Mapping, Sequence
+from json import dumps
+from typing import Any
+
+from dash import dcc, html
+
+from dashtrain.web.figures.base import Figure
+from dashtrain.web.i18n import _
+from dashtrain.web.view import View
+
+_GRAPH_CONFIG = {
+    "displayModeBar": False,
+    "showSendToCloud": False,
+    "displaylogo": False,
+    "doubleClick": "autosize",
+    "showTips": False,
+    "showAxisDragHandles": False,
+    "responsive": True,
+}
+
+
+def choose(
+    label: Any, changes: Mapping[str, str | None], style: str, *, pressed: bool | None = None
+) -> html.Button:
+    """A button that changes the address; None removes a parameter."""
+    attributes: dict[str, Any] = {"data-query": dumps(changes)}
+    if pressed is not None:
+        attributes["aria-pressed"] = str(pressed).lower()
+    return html.Button(label, className=style, **attributes)
+
+
+def segments(name: str, labels: Mapping[str, str], chosen: str) -> html.Div:
+    """One of several values for a parameter. The first is the default, and stays out of the address."""
+    default = next(iter(labels))
+    buttons = [
+        choose(label, {name: None if value == default else value}, "segment", pressed=value == chosen)
+        for value, label in labels.items()
+    ]
+    return html.Div(buttons, className="segments", role="group")
+
+
+def toggle(
+    view: View, name: str, word: str, label: str, *, default: bool = False
+) -> tuple[bool, html.Button]:
+    """A switch, kept as a word in a list of those that differ from their default. Also says if it is on."""
+    words = view.words(name)
+    flipped = [each for each in words if each != word] if word in words else [*words, word]
+    is_on = default != (word in words)
+    return is_on, choose(label, {name: "-".join(flipped) or None}, "switch", pressed=is_on)
+
+
+def text_filter(view: View, name: str, placeholder: str) -> html.Label:
+    box = dcc.Input(
+        id={"query": name}, value=view.text(name) or "", type="search", placeholder=placeholder, debounce=0.4
+    )
+    return html.Label([html.Span(placeholder, className="unseen"), box], className="filter")
+
+
+def graph(key: str, figure: Figure, *, zooms: bool = True, clicks: str = "") -> dcc.Graph:
+    """`zooms` links it to the page's step range. `clicks` is what a click picks: `layer` or `step`."""
+    return dcc.Graph(
+        id={"chart": key, "zooms": zooms, "clicks": clicks},
+        figure=figure,
+        config=_GRAPH_CONFIG,  # type: ignore[arg-type]
+        className="plot",
+        responsive=True,
+        style={"height": None},
+    )
+
+
+def card(
+    title: str,
+    body: Any,
+    *,
+    hint: str = "",
+    value: str = "",
+    controls: Sequence[Any] = (),
+    footer: Any = None,
+) -> list[Any]:
+    """The children of a slot. They keep their places, so that a refresh updates a chart and does not redo it."""
+    heading = html.H2([html.Span(title, title=title), html.Span(value, className="value")])
+    return [
+        html.Header([heading, html.Div(list(controls), className="controls")]),
+        html.P(hint, className="hint", title=hint),
+        html.Div(body, className="content"),
+        html.Footer(footer),
+    ]
+
+
+def slot(id: str, style: str = "") -> html.Section:
+    return html.Section(id=id, className=f"card {style}".strip())
+
+
+def empty(message: str) -> html.P:
+    return html.P(message, className="empty")
+
+
+def table(rows: Sequence[tuple[str, Any]]) -> html.Table:
+    cells = [html.Tr([html.Th(label, scope="row"), html.Td(text or "–")]) for label, text in rows]
+    return html.Table(html.Tbody(cells), className="facts")
+
+
+def notice(severity: str, *content: Any) -> html.Div:
+    """`severity` is `critical`, `warning` or `info`."""
+    return html.Div(
+        [html.Span(className="icon"), html.P(list(content))], className=f"notice {severity}", role="status"
+    )
+
+
+def ramp(low: str, high: str, style: str) -> html.Span:
+    return html.Span([low, html.Span(className=f"ramp {style}"), high], className="key")
+
+
+def two_lines(store: str | None = None) -> html.Pre:
+    where = "" if store is None else f", store={store!r}"
+    comment = _("inside the training loop")
+    lines = [
+        "import dashtrain",
+        "",
+        f"session = dashtrain.watch(model, optimizer{where})",
+        f"session.log(loss=loss)  # {comment}",
+    ]
+    return html.Pre(html.Code("\n".join(lines)))

@@ -1,0 +1,81 @@
+import pytest
+from selenium.common.exceptions import StaleElementReferenceException
+from selenium.webdriver import ActionChains
+from selenium.webdriver.common.by import By
+
+import dashtrain
+from tests.helpers import eventually
+
+
+class Browser:
+    def __init__(self, duo):
+        self.duo, self.driver = duo, duo.driver
+        self.script = duo.driver.execute_script
+
+    def open(self, path):
+        self.driver.get(f"{self.duo.server_url}/train/{path}")
+
+    def text(self, selector):
+        return self.script("return document.querySelector(arguments[0])?.textContent ?? ''", selector)
+
+    def wait_for_text(self, selector, text):
+        eventually(lambda: text in self.text(selector))
+
+    def curve(self, slot, axis="y", trace=0):
+        """What plotly has drawn in a card."""
+        script = "return Array.from(document.querySelector(arguments[0])?._fullData?.[arguments[2]]?.[arguments[1]] ?? [])"
+        return self.script(script, f"#{slot} .js-plotly-plot", axis, trace)
+
+    def click(self, selector, text=""):
+        def attempt():
+            try:
+                found = [
+                    each for each in self.driver.find_elements(By.CSS_SELECTOR, selector) if text in each.text
+                ]
+                return found and (found[0].click() or True)
+            except StaleElementReferenceException:
+                return False
+
+        eventually(attempt)
+
+    def pick(self, dropdown, text):
+        self.click(f"#{dropdown}")
+        self.click(".dash-dropdown-option", text)
+
+    def nodes(self):
+        """The graph's nodes by label, each with where it is in the window."""
+        return self.script("""
+            const holder = document.getElementById('graph'), box = holder?.getBoundingClientRect();
+            return Object.fromEntries((holder?._cyreg?.cy.nodes() ?? []).map(node => [
+                node.data('label').split('\\n')[0],
+                [box.left + node.renderedPosition('x') - 50, box.top + node.renderedBoundingBox().y1 + 14]]));
+        """)
+
+    def click_at(self, x, y):
+        actions = ActionChains(self.driver)
+        actions.w3c_actions.pointer_action.move_to_location(int(x), int(y)).pause(0.3).click()
+        actions.perform()
+
+    def click_node(self, label):
+        eventually(lambda: label in self.nodes())
+        self.click_at(*self.nodes()[label])
+
+    def plot_area(self, slot):
+        script = "const area = document.querySelector(arguments[0]); area?.scrollIntoView({block: 'center'}); return area"
+        return eventually(lambda: self.script(script, f"#{slot} .nsewdrag"))
+
+    def assert_clean(self):
+        assert self.duo.get_logs() == []
+        requested = self.script("return performance.getEntriesByType('resource').map(each => each.name)")
+        assert requested
+        assert [name for name in requested if not name.startswith((self.duo.server_url, "data:"))] == []
+
+
+@pytest.fixture
+def browser(dash_duo, store):
+    """Its teardown ends every thread started since, so a test finishes its sessions itself."""
+    dash_duo.start_server(dashtrain.create_app([store], dashtrain.Settings(poll_seconds=0.3)))
+    dash_duo.driver.set_window_size(1440, 1040)
+    browser = Browser(dash_duo)
+    yield browser
+    browser.assert_clean()

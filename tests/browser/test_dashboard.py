@@ -1,0 +1,149 @@
+"""In real Chromium. The fixture also fails a test on a console error or a request to anywhere else."""
+
+import time
+
+import pytest
+from selenium.webdriver import ActionChains
+
+import dashtrain
+from dashtrain.demo import ResidualCNN
+from tests.helpers import eventually, logged, report_noise, rows
+from tests.training import train, watched
+
+
+def test_the_loss_grows_while_a_job_trains_and_pause_holds_it(browser):
+    browser.wait_for_text("main", "No sessions yet")
+    model, optimizer, session = watched()
+    with session:
+        for total in (5, 10):
+            train(model, optimizer, session, steps=5)
+            eventually(lambda total=total: len(browser.curve("loss")) == total)
+        assert browser.curve("loss") == list(logged(session).values())
+        eventually(lambda: len(browser.curve("ratios")) == 10)
+        browser.wait_for_text("#status", "runningstep 9")
+        browser.wait_for_text("#age", "updated")
+
+        browser.click("#pause")
+        time.sleep(1)
+        train(model, optimizer, session, steps=5)
+        session.flush()
+        time.sleep(1.5)
+        assert len(browser.curve("loss")) == 10
+        browser.click("#pause")
+        eventually(lambda: len(browser.curve("loss")) == 15)
+    browser.wait_for_text("#status", "finished")
+    assert browser.script("return document.getElementById('heat').getBoundingClientRect().bottom") <= 900
+
+    browser.click("#to-system")
+    eventually(lambda: browser.curve("memory"))
+    browser.wait_for_text("#software", "CPython")
+    browser.click("#to-help")
+    browser.wait_for_text("main", "Reading the charts")
+
+
+def test_session_and_worker_switch_and_live_in_the_address(browser):
+    odd = "<b>é&=#%</b>"
+    for id, worker, loss in [(odd, 0, 1), (odd, 1, 2), ("newest", 0, 3)]:
+        with dashtrain.init(id=id, worker=worker) as session:
+            session.log({"loss": loss, "<a href='/x'>损失</a>": 1})
+            report_noise(session, 0, names=["<b>x</b>.weight"])
+    browser.open("overview")
+    eventually(lambda: browser.curve("loss") == [3])
+    browser.pick("session", odd)
+    eventually(lambda: browser.curve("loss") == [1])
+    browser.pick("worker", "1")
+    eventually(lambda: browser.curve("loss") == [2])
+    assert browser.script("return [...new URLSearchParams(location.search)]") == [
+        ["session", odd],
+        ["worker", "1"],
+    ]
+    browser.wait_for_text("#scalars", "<a href='/x'>损失</a>")
+    browser.wait_for_text("#heat .ytick", "<b>x</b>")
+    browser.assert_clean()
+
+    browser.click("#to-system")
+    browser.wait_for_text("#process", "Process")
+    assert "worker=1" in browser.driver.current_url
+    browser.driver.back()
+    eventually(lambda: browser.curve("loss") == [2])
+    browser.driver.refresh()
+    eventually(lambda: browser.curve("loss") == [2])
+    browser.driver.back()
+    eventually(lambda: browser.curve("loss") == [1] and browser.text("#worker") == "0")
+
+
+def test_a_click_on_a_node_shows_that_layers_charts(browser):
+    model, optimizer, session = watched(ResidualCNN(4))
+    with session:
+        train(model, optimizer, session, steps=6, shape=(8, 64))
+    reader = dashtrain.read()
+    browser.open("model")
+    browser.wait_for_text("#layer-table", "stem")
+    browser.click_node("− block2")
+    eventually(lambda: "+ block2" in browser.nodes())
+    browser.click_node("conv2")
+    browser.wait_for_text("#layer-table h2", "block1.conv2")
+    assert "layer=block1.conv2" in browser.driver.current_url
+    assert "Kernel3 × 3" in browser.text("#layer-table")
+
+    ratios = [row["ratio"] for row in rows(reader.tensors(session.id, "updates"), name="block1.conv2.weight")]
+    eventually(lambda: browser.curve("layer-ratios") == pytest.approx(ratios, rel=1e-6))
+    assert browser.curve("layer-rates") == pytest.approx([0.1] * 6)
+
+    def bars(step):
+        counts = reader.histogram(session.id, "gradients", "block1.conv2.weight", step).counts.tolist()
+        return lambda: browser.curve("layer-gradients .plot:last-child") == counts
+
+    eventually(bars(5))
+    area = browser.plot_area("layer-gradients")
+    ActionChains(browser.driver).move_to_element_with_offset(area, -area.size["width"] // 10, 0).pause(
+        0.3
+    ).click().perform()
+    eventually(bars(2))
+
+    browser.pick("layer-search", "block2.norm1")
+    browser.wait_for_text("#layer-table h2", "block2.norm1")
+    eventually(lambda: "− block2" in browser.nodes())
+
+    def fill():
+        return browser.script(
+            "return document.getElementById('graph')._cyreg.cy.$('.weights')[0].style('background-color')"
+        )
+
+    light = fill()
+    browser.click("#theme")
+    eventually(lambda: fill() != light)
+
+
+def test_a_drag_zooms_the_whole_page_and_a_click_opens_a_layer(browser):
+    with dashtrain.init() as session:
+        for step in range(6000):
+            session.log(loss=step % 7)
+            if step % 500 == 0:
+                report_noise(session, step, names=["a.weight", "b.weight"])
+    browser.open("overview")
+    area = browser.plot_area("loss")
+    ActionChains(browser.driver).move_to_element(area).click_and_hold().move_by_offset(30, 0).move_by_offset(
+        30, 0
+    ).release().perform()
+    eventually(lambda: "steps=" in browser.driver.current_url)
+    first, last = map(int, browser.driver.current_url.partition("steps=")[2].split("-"))
+    eventually(lambda: browser.curve("loss", "x") == list(range(first, last + 1)))
+    eventually(lambda: len(browser.curve("ratios")) < 6)
+    browser.click("#zoom button")
+    eventually(lambda: len(browser.curve("ratios")) == 12)
+
+    browser.duo.find_element(".filter input").send_keys("b.")
+    eventually(lambda: browser.curve("heat") == ["b.weight"])
+    ActionChains(browser.driver).move_to_element(browser.plot_area("heat")).pause(0.3).click().perform()
+    browser.wait_for_text("#layer-table h2", "bLayer")
+
+    browser.driver.execute_cdp_cmd(
+        "Emulation.setDeviceMetricsOverride",
+        {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False},
+    )
+    for page in ("overview", "model", "system", "help"):
+        browser.open(page)
+        eventually(lambda: len(browser.text("main")) > 300)
+        overflow = "return [document.body, document.querySelector('main')].map(each => each.scrollWidth - each.clientWidth)"
+        eventually(lambda overflow=overflow: browser.script(overflow) == [0, 0], 10)

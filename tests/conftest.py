@@ -1,0 +1,49 @@
+import os
+import shutil
+
+import pytest
+
+import dashtrain
+
+os.environ.update(SE_OFFLINE="true", SE_AVOID_STATS="true", DASH_DISABLE_VERSION_CHECK="true")
+if driver := shutil.which("chromedriver"):
+    os.environ.setdefault("SE_CHROMEDRIVER", driver)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_setup_options():
+    from selenium.webdriver.chrome.options import Options
+
+    options = Options()
+    if browser := next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None):
+        options.binary_location = browser
+    for switch in (
+        *("headless=new", "disable-gpu", "disable-quic", "no-first-run", "disable-sync"),
+        *("disable-background-networking", "disable-component-update", "window-size=1440,1000"),
+        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
+    ):
+        options.add_argument(f"--{switch}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # Chromium will not start as root with it.
+    return options
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    """Each test has its own default store and spool, and leaves no session open."""
+    for name in [name for name in os.environ if name.startswith("DASHTRAIN_") or name == "RANK"]:
+        monkeypatch.delenv(name)
+    path = tmp_path / "store.db"
+    monkeypatch.setenv("DASHTRAIN_STORE", str(path))
+    monkeypatch.setenv("DASHTRAIN_SPOOL", str(tmp_path / "spool"))
+    opened, original = [], dashtrain.Session.__init__
+
+    def remembering(self, id, recorder):
+        original(self, id, recorder)
+        opened.append(self._run)
+
+    monkeypatch.setattr(dashtrain.Session, "__init__", remembering)
+    yield path
+    for run in filter(None, opened):
+        run.end()
+        run.recorder.writer.join()

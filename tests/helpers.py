@@ -1,0 +1,105 @@
+"""What many tests need: rows out of tables, scripts in real processes, and waiting."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import dashtrain
+
+ROOT = Path(__file__).resolve().parents[1]
+EVERY_STEP = dashtrain.StatsConfig(every=1)
+
+
+def rows(table, **where):
+    found = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
+    return [row for row in found if all(row[name] == value for name, value in where.items())]
+
+
+def one(table, **where):
+    (row,) = rows(table, **where)
+    return row
+
+
+def finished(session):
+    """A reader, once the session is all there."""
+    session.finish()
+    return dashtrain.read()
+
+
+def logged(session, name="loss", **options):
+    """A scalar as {step: value}."""
+    session.flush()
+    table = dashtrain.read().scalars(session.id, name, **options)
+    return dict(zip(table["step"].tolist(), table["value"].tolist(), strict=True))
+
+
+def edges(session):
+    session.flush()
+    return {(edge.source, edge.target) for edge in dashtrain.read().graph(session.id).edges}
+
+
+def start_script(source, *arguments, env=None, **options):
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | (env or {}),
+        **options,
+    )
+
+
+def run_script(source, *arguments, status=0, **options):
+    """Its output and its errors."""
+    with start_script(source, *arguments, **options) as process:
+        try:
+            output, errors = process.communicate(timeout=240)
+        finally:
+            process.kill()
+    assert status is None or process.returncode == status, errors
+    return output, errors
+
+
+def eventually(check, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
+    return result
+
+
+def report_noise(session, step, names=("a.weight", "a.bias"), scale=1.0):
+    """A report of all four kinds, the same for the same step."""
+    random = np.random.default_rng(step)
+
+    def arrays(size):
+        return {name: size * random.normal(size=(3, 4) if "weight" in name else 4) for name in names}
+
+    outputs = {name.rpartition(".")[0]: random.normal(size=(5, 4)) for name in names}
+    kinds = {"parameters": arrays(1), "gradients": arrays(scale), "updates": arrays(1e-3 * scale)}
+    session.report(step, **kinds, activations=outputs, learning_rates=0.1, examples=5)
+
+
+@contextmanager
+def serving(*command, **options):
+    """Run a command that serves the dashboard on a free port. Gives its address and its process."""
+    with subprocess.Popen(
+        [*map(str, command), "--port", "0"], stdout=subprocess.PIPE, text=True, **options
+    ) as process:
+        try:
+            yield process.stdout.readline().split()[-1], process
+        finally:
+            process.kill()
+
+
+def fetch(address):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=60) as answer:
+        return answer.read().decode()

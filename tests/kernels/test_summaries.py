@@ -1,0 +1,132 @@
+"""One contract for every back end."""
+
+import math
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+
+from dashtrain.kernels import Wanted, describe_units, numpy_kernel, summarize, torch_kernel
+from tests.reference import as_float64, assert_histogram, assert_statistics
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture(params=["numpy", *(f"torch-{device}" for device in DEVICES)])
+def measure(request, monkeypatch):
+    monkeypatch.setattr(numpy_kernel, "BLOCK", 5000)  # So that small tensors cross blocks too.
+    monkeypatch.setattr(torch_kernel, "_PIECE", 5000)
+
+    def on_device(tensor, wanted=Wanted()):  # noqa: B008
+        values, zeros = torch_kernel.stored_values(tensor.to(request.param.removeprefix("torch-")))
+        return torch_kernel.summarize_tensor(values, wanted, implicit_zeros=zeros)()
+
+    return (
+        on_device if request.param != "numpy" else lambda tensor, wanted=Wanted(): summarize(tensor, wanted)()
+    )  # noqa: B008
+
+
+def check(summary, tensor):
+    assert_statistics(asdict(summary), tensor)
+    if summary.finite:
+        assert_histogram(summary.histogram.edges, summary.histogram.counts, tensor)
+    else:
+        assert summary.histogram is None
+
+
+def random_tensor(seed):
+    random = np.random.default_rng(seed)
+    shape = random.integers(1, 30, random.integers(1, 4))
+    dtype = [torch.float32, torch.float64, torch.float16, torch.bfloat16][random.integers(4)]
+    values = [
+        random.normal(size=shape),
+        random.standard_cauchy(size=shape),
+        random.integers(0, 21, shape) / 20,  # On the bins' edges.
+        np.maximum(random.normal(size=shape), 0),
+        1e6 + random.normal(size=shape),
+        -random.exponential(size=shape),
+    ][random.integers(6)] * random.choice([1, 1, 1e-30, 1e30, 1e-200, 1e200, 1e-41])
+    if random.random() < 0.3:
+        values[random.random(shape) < 0.1] = random.choice([np.nan, np.inf, -np.inf])
+    tensor = torch.tensor(values).to(dtype)
+    return tensor.transpose(0, -1) if random.random() < 0.3 else tensor
+
+
+def test_random_tensors_match_float64(measure):
+    for seed in range(300):
+        tensor = random_tensor(seed)
+        check(measure(tensor, Wanted(bins=[20, 20, 1, 7, 100][seed % 5])), tensor)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.tensor(3.0),
+        torch.zeros(10),
+        torch.full((100,), 1e16),
+        1 + 1e-12 * torch.arange(10.0, dtype=torch.float64) / 10,
+        torch.tensor([1.0, math.nextafter(1, 2)], dtype=torch.float64),
+        torch.tensor([-1.7e308, 1.7e308, 0, 1], dtype=torch.float64),
+        torch.tensor([1, math.nan, math.inf]),
+        torch.full((4,), math.nan),
+        torch.full((70_000,), 300.0, dtype=torch.float16),
+        torch.tensor([3 + 4j, 0, -1j]),
+        torch.tensor([3 + 4j, 0, -1j]).conj(),
+        torch.arange(-128, 128).to(torch.int8),
+        torch.tensor([True, False, True]),
+        torch.arange(8.0).to(torch.float8_e4m3fn),
+        torch.arange(24_000.0).view(2, 3, 50, 80).to(memory_format=torch.channels_last),
+        torch.arange(5.0).expand(4000, 5),
+        torch.sparse_coo_tensor([[1, 5, 1]], [[1.0, 2], [3, 4], [5, 6]], (50, 2), check_invariants=True),
+    ],
+    ids=lambda tensor: f"{tensor.dtype}{list(tensor.shape)}",
+)
+def test_awkward_tensors_match_float64(measure, tensor):
+    check(measure(tensor), tensor)
+
+
+def test_an_empty_tensor_has_no_data():
+    check(summarize(torch.zeros(0, 3), Wanted())(), torch.zeros(0, 3))
+
+
+def test_what_is_not_wanted_is_absent(measure):
+    summary = measure(torch.arange(4.0), Wanted(bins=0, moments=False))
+    assert (summary.histogram, summary.max, summary.zeros) == (None, 3, 1)
+    assert math.isnan(summary.mean)
+
+
+def test_the_device_kernel_reads_nothing_back():
+    # A tensor on the meta device has no values, so any read of one would raise.
+    later = torch_kernel.summarize_tensor(torch.empty(50, 3, device="meta"), Wanted())
+    describe_units(torch.empty(50, 3, device="meta"), limits=(0, 1)).statistics()
+    with pytest.raises(NotImplementedError):
+        later()
+
+
+def test_strict_numpy_error_settings_do_not_matter():
+    with np.errstate(all="raise"):
+        assert summarize(np.array([1e-320, np.inf, 1e308]), Wanted())().nonfinite == 1
+
+
+def test_pooled_summaries_equal_the_summary_of_both():
+    for seed in range(100):
+        first, second = (as_float64(random_tensor(2 * seed + offset)).ravel() for offset in (0, 1))
+        pooled = summarize(first, Wanted())().pooled(summarize(second, Wanted())())
+        assert_statistics(asdict(pooled), np.concatenate([first, second]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_units_are_counted_per_channel(dtype, monkeypatch):
+    monkeypatch.setattr("dashtrain.kernels.units._PIECE", 100)
+    tensor = (0.25 + torch.rand(6, 5, 3, 3, generator=torch.Generator().manual_seed(0)) / 2).to(dtype)
+    tensor[:, 1], tensor[:, 3] = 0, 0.99
+    found = describe_units(tensor, unit_axis=1, limits=(0, 1)).statistics()()
+    assert found == pytest.approx(
+        {"batch_stdev": tensor.double().std(0).mean().item(), "dead": 0.2, "saturated": 0.4}
+    )
+
+
+def test_a_unit_is_dead_only_if_it_is_in_every_micro_batch():
+    first, second = describe_units(np.array([[0.0, 0, 1]] * 2)), describe_units(np.array([[0.0, 1, 0]] * 2))
+    assert first.pooled(second).statistics()()["dead"] == pytest.approx(1 / 3)

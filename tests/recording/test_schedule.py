@@ -1,0 +1,55 @@
+import pytest
+
+from dashtrain import DashtrainError, StatsConfig, TensorConfig
+from dashtrain.recording.schedule import Schedule
+
+
+def simulate(steps, step_seconds, report_seconds, first=0, **options):
+    now, reported = 0.0, []
+    schedule = Schedule(StatsConfig(**options), first, clock=lambda: now)
+    for step in range(first, first + steps):
+        now += step_seconds
+        if schedule.due(step):
+            now += report_seconds
+            schedule.spend(report_seconds)
+            schedule.reported(step)
+            assert schedule.due(step)
+            reported.append(step)
+    return reported
+
+
+def test_a_short_job_is_dense():
+    assert simulate(100, 0.001, 0.01) == list(range(0, 100, 10))
+
+
+@pytest.mark.parametrize(("overhead", "interval"), [(0.01, 320), (0.1, 40)])
+def test_after_the_allowance_the_interval_is_the_smallest_within_budget(overhead, interval):
+    reported = simulate(10_000, 0.1, 0.25, overhead=overhead)
+    assert reported[:9] == list(range(0, 90, 10))
+    assert reported[9:] == [step for step in range(90, 10_000) if step % interval == 0]
+
+
+def test_a_million_steps_give_some_thousands_of_reports():
+    assert 3000 < len(simulate(1_000_000, 1, 1e-6)) < 6000
+
+
+def test_a_resumed_job_reports_its_first_step_and_then_multiples():
+    assert simulate(20, 1, 0, first=25) == [25, 30, 40]
+
+
+def test_a_fixed_interval_ignores_the_cost():
+    assert simulate(10, 0.001, 100, every=3) == [0, 3, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((StatsConfig, {"every": value}) for value in (0, 2.5, "often", True)),
+        *((StatsConfig, {"overhead": value}) for value in (0, 5, float("nan"))),
+        *((StatsConfig, options) for options in ({"memory": "no"}, {"gradients": False}, {"include": [1]})),
+        *((TensorConfig, options) for options in ({"bins": 0}, {"bins": 1001}, {"mean": 1})),
+    ],
+)
+def test_a_wrong_option_is_named(kind, options):
+    with pytest.raises(DashtrainError, match=f"{next(iter(options))} must be"):
+        kind(**options)

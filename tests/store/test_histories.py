@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from dashtrain.records import Layout, Report, TensorTable, pack_cells
+from dashtrain.store import histories
+from dashtrain.store.curves import ALL_STEPS
+
+
+def report(step, values):
+    layout = Layout(tuple(values), tuple(values), ((),) * len(values), ("stdev",))
+    return Report(
+        step, 1.0, [TensorTable("gradients", layout, pack_cells(np.array([list(values.values())])))]
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_histories_keep_every_tensors_extremes(attempts, monkeypatch, seed):
+    monkeypatch.setattr(histories, "_MAX_ROWS", 40)
+    random = np.random.default_rng(seed)
+    origin, truth, position = attempts.begin(), {}, 0
+    for round in range(8):
+        if round in (3, 6):
+            position = int(random.integers(position // 2, position))
+            origin = attempts.begin(position * 10)
+            truth = {step: values for step, values in truth.items() if step < position * 10}
+        steps = [10 * place for place in range(position, position + int(random.integers(1, 300)))]
+        position += len(steps)
+        steps += [10 * int(random.integers(position)) + 5]  # Out of order.
+        names = "ab" if round < 2 else "cab"  # A tensor appears part-way.
+        new = {step: dict(zip(names, random.standard_cauchy(3).tolist(), strict=False)) for step in steps}
+        attempts.send(origin, *(report(*each) for each in new.items()))
+        truth |= new
+
+        for within in (ALL_STEPS, tuple(sorted(random.choice(sorted(truth), 2).tolist()))):
+            with attempts.data() as data:
+                history = data.read_history("gradients", ["stdev"], buckets=16, within=within)
+            assert len(history.steps) <= 33
+            assert (np.diff(history.steps) > 0).all()
+            assert set(history.steps) <= set(truth)
+            for name, served in zip(history.layout.names, history.column("stdev").T, strict=True):
+                real = {step: values[name] for step, values in truth.items() if name in values}
+                assert set(served[~np.isnan(served)]) <= set(real.values())
+                if wanted := [value for step, value in real.items() if within[0] <= step <= within[1]]:
+                    assert np.nanmin(served) <= min(wanted)
+                    assert np.nanmax(served) >= max(wanted)
+
+
+def test_a_falling_curve_still_falls_when_reduced(attempts):
+    attempts.send(attempts.begin(), *(report(step, {"a": 5000.0 - step}) for step in range(3000)))
+    with attempts.data() as data:
+        history = data.read_history("gradients", ["stdev"], buckets=50)
+    assert history.reduced
+    assert history.steps[[0, -1]].tolist() == [0, 2999]
+    assert history.column("stdev")[:, 0].tolist() == (5000 - history.steps).tolist()
+
+
+def test_reports_of_one_step_merge_by_name(attempts):
+    attempts.send(attempts.begin(), report(0, {"a": 1.0, "b": 2.0}), report(0, {"c": 4.0, "b": 3.0}))
+    with attempts.data() as data:
+        ((_, layout, cells),) = data.read_tables("gradients")
+    assert dict(zip(layout.names, cells[0], strict=True)) == {"a": 1, "b": 3, "c": 4}

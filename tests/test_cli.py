@@ -1,0 +1,77 @@
+import json
+import socket
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import dashtrain
+from dashtrain.cli import main
+from dashtrain.errors import DashtrainWarning
+from tests.helpers import ROOT, eventually, fetch, rows, run_script, serving
+
+
+def test_app_py_serves_several_stores_and_stops_cleanly(tmp_path):
+    dashtrain.init(id="early", store=tmp_path / "a.db").finish()
+    with serving(sys.executable, ROOT / "app.py", tmp_path / "a.db", tmp_path / "b.db") as (address, process):
+        assert address.startswith("http://127.0.0.1:")
+        assert json.loads(fetch(address + "train/sessions/all")) == ["early"]
+        dashtrain.init(id="late", store=tmp_path / "b.db").finish()
+        assert json.loads(fetch(address + "train/sessions/all")) == ["early", "late"]
+        process.terminate()
+        assert process.wait(30) == 0
+
+
+def test_app_py_is_a_wsgi_entry_point():
+    dashtrain.init(id="s").finish()
+    output, _ = run_script(
+        "import app; print(app.server.test_client().get('/train/sessions/current').text)", cwd=ROOT
+    )
+    assert output == "s\n"
+
+
+@pytest.mark.parametrize("command", [[], ["demo"]])
+def test_a_busy_port_is_explained(command, store):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = CliRunner().invoke(main, [*command, "--port", str(port)])
+    assert result.exit_code == 1
+    assert f"Port {port} on 127.0.0.1 is already in use" in result.output
+    assert "--port" in result.output
+    assert not store.exists()
+
+
+def test_a_wrong_setting_is_explained():
+    result = CliRunner().invoke(main, ["--port", "http"])
+    assert (result.exit_code, result.output) == (
+        1,
+        "Error: port must be a number from 0 to 65535, not 'http'.\n",
+    )
+
+
+@pytest.mark.parametrize("value", [9, "many", None, float("nan")])
+def test_a_bad_chart_size_warns_and_uses_the_default(value):
+    with pytest.warns(DashtrainWarning, match="max_chart_points"):
+        assert dashtrain.Settings(max_chart_points=value).max_chart_points == 512
+
+
+def test_the_demo_serves_while_one_net_learns_one_cannot_and_one_blows_up():
+    with serving(sys.executable, "-m", "dashtrain", "demo", "--steps", 120, "--delay", 0) as (
+        address,
+        process,
+    ):
+        eventually(lambda: json.loads(fetch(address + "train/overview/data"))["updateRatios"], 120)
+        assert any(line.startswith("Training is done") for line in process.stdout)
+        assert "block1.conv1.weight" in fetch(address + "train/overview/data")
+    reader = dashtrain.read()
+    assert reader.sessions()["status"].tolist() == ["finished"] * 3
+    assert reader.scalars("residual-cnn", "validation/accuracy")["value"][-1] > 0.9
+    assert reader.scalars("deep-sigmoid", "validation/accuracy")["value"][-1] < 0.2
+    gradients = {
+        row["name"]: row["stdev"] for row in rows(reader.tensors("deep-sigmoid", "gradients"), step=0)
+    }
+    assert gradients["dense1.weight"] < 1e-6 * gradients["head.weight"]
+    losses = reader.scalars("learning-rate-jump", "loss")["value"]
+    assert np.isfinite(losses[:30]).all()
+    assert np.isnan(losses[-1])

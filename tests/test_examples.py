@@ -1,0 +1,17 @@
+import pytest
+
+import dashtrain
+from tests.helpers import ROOT, run_script
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_the_example_learns_and_records_its_layers(example, tmp_path):
+    _, errors = run_script(example.read_text(), cwd=tmp_path)
+    assert "dashtrain:" not in errors
+    reader = dashtrain.read()
+    (session,) = reader.sessions()["id"]
+    losses = reader.scalars(session, "loss")["value"]
+    assert losses[-10:].mean() < 0.7 * losses[:10].mean()
+    assert {"parameters", "updates"} <= set(reader.tensors(session)["kind"])
+    assert reader.graph(session).edges
+    assert reader.sessions()["status"].tolist() == ["finished"]
