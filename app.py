@@ -1,4 +1,4 @@
-"""`python app.py [STORE...]` is the `dashtrain` command. For a WSGI server, the entry point is `app:server`."""
+"""`python app.py [STORE...]` is the `dashtrain` command. The WSGI entry point is `app:server`."""
 
 if __name__ == "__main__":
     from dashtrain.cli import main

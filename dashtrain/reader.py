@@ -135,8 +135,9 @@ class Reader:
         with self._worker(session, worker, attempt) as data:
             found = data.read_histogram(_checked_kind(kind), name, step and operator.index(step))
         if found is None:
+            when = "" if step is None else f" at step {step}"
             raise NotFound(
-                f"There is no histogram of the {kind} of {name!r}{'' if step is None else f' at step {step}'}. "
+                f"There is no histogram of the {kind} of {name!r}{when}. "
                 "tensors() lists the names and steps; a tensor without finite values has no histogram."
             )
         return Histogram(found[1].edges, found[1].counts, found[0])

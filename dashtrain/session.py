@@ -55,7 +55,7 @@ class Session:
         self._run = None if recorder is None else _Run(recorder)
         if self._run:
             PROCESS.add(self._run.recorder.writer, self._run.end)
-            weakref.finalize(self, self._run.end).atexit = False  # type: ignore[misc]
+            weakref.finalize(self, self._run.end).atexit = False
 
     @property
     def id(self) -> str:

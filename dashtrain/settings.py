@@ -39,8 +39,9 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, least, most = getattr(self, setting.name), *map(setting.metadata.get, ("least", "most"))
+            kind: Any = setting.type
             try:
-                parsed = type(setting.default)(value)
+                parsed = kind(value)
                 valid = isinstance(value, str) and value if least is None else least <= parsed <= most
             except (TypeError, ValueError, OverflowError):
                 valid = False

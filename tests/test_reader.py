@@ -7,7 +7,8 @@ from tests.helpers import finished, report_noise
 COLUMNS = {
     "workers": "worker index host process status attempt dropped",
     "scalars": "name step time value",
-    "reports": "step time cost skipped runtime examples examples_per_second steps_per_second metadata metadata_type",
+    "reports": "step time cost skipped runtime examples examples_per_second steps_per_second "
+    "metadata metadata_type",
     "tensors": "step kind name layer count mean stdev mean_magnitude min max zeros nonfinite "
     "batch_stdev dead saturated sampled sharded ratio",
     "learning_rates": "step name value",

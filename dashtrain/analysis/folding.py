@@ -38,7 +38,7 @@ class Box:
 
 
 def fold(graph: Graph, *, opened: Collection[int], shut: Collection[int], selected: str | None) -> Box:
-    """The root box. `opened` and `shut` are the viewer's choices by key; the selected layer stays in sight."""
+    """The root box. `opened` and `shut` are the viewer's choices by key; `selected` is brought in sight."""
     root = _tree(graph)
     for key, box in enumerate(root.walk()):
         box.key = key

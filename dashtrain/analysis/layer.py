@@ -54,7 +54,7 @@ class HistogramHistory:
 def read_histogram_history(
     data: WorkerData, kind: Kind, name: str, within: StepRange
 ) -> HistogramHistory | None:
-    """Evenly spread reports. The axis spans their usual range, so one wild report does not flatten the rest."""
+    """Evenly spread reports. The axis spans their usual range, so a wild one does not flatten the rest."""
     steps = spread_evenly(data.list_steps([kind], within=within), _HISTOGRAM_COLUMNS)
     found = [each for step in steps.tolist() if (each := data.read_histogram(kind, name, step))]
     if not found:

@@ -89,7 +89,7 @@ def grid(lines: Lines, *, most_rows: int, most_columns: int) -> Grid:
     use_low = middle - low >= high - middle
     return Grid(
         lines.steps[columns],
-        [list(range(start, min(start + height, len(lines.names)))) for start in rows],
+        [list(range(start, min(start + height, len(lines.names)))) for start in rows.tolist()],
         np.where(use_low, low, high),
         pooled(np.logical_or, lines.nonfinite),
         pooled(np.logical_or, lines.values == 0) & use_low,

@@ -105,7 +105,7 @@ def _sketch(log: CallLog, traces: list[Trace], optimizers: dict[int, str]) -> _S
     vertices = []
     for name, call in [*calls.items(), *((name, Call(name, None, None)) for name in rest)]:
         shapes = {"input_shape": call.input_shape, "output_shape": call.output_shape}
-        info = {key: shape for key, shape in shapes.items() if shape is not None}
+        info: dict[str, Any] = {key: shape for key, shape in shapes.items() if shape is not None}
         if call.module is None:
             vertices.append(Vertex(name, INPUT_TYPE, _group_of(model, model.nodes[0]), [], info))
             continue

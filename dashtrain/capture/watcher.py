@@ -53,7 +53,7 @@ class Watcher:
             log = CallLog(self._named_apart(model, prefix), needs_trace=self._recorder.stats.model)
             logs.append(log)
             self._finalizers.append(weakref.finalize(root, self._on_model_gone, log.model))
-            self._finalizers[-1].atexit = False  # type: ignore[misc]
+            self._finalizers[-1].atexit = False
         if optimizers:
             for tap in [tap for tap, owner in self._taps.items() if owner is log]:
                 tap.remove()
@@ -70,7 +70,7 @@ class Watcher:
         self._prepare()
 
     def _named_apart(self, model: nn.Module, prefix: str | None) -> WatchedModel:
-        """A further model always has a prefix: its class's name, unless it is given one that is still free."""
+        """A further model always has a prefix: the one given or its class's name, numbered if taken."""
         others = [log.model for log in self._forward.logs]
         watched = WatchedModel(model, prefix)
         taken = {node.name for other in others for node in other.nodes}

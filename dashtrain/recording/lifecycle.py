@@ -66,7 +66,7 @@ class _Process:
             writer.join(max(deadline - time.monotonic(), 0))
 
     def _pause(self) -> None:
-        """Let a commit in progress end, so that the child does not copy SQLite's locks while they are held."""
+        """Let a commit in progress end, so that the child does not copy SQLite's locks while held."""
         self._paused = [each for each in self._open if each.delivery.busy.acquire(timeout=_FORK_WAIT_SECONDS)]
 
     def _resume(self) -> None:

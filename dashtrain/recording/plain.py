@@ -60,14 +60,14 @@ class _Converter:
                 return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
             return self.convert(value.tolist(), within)
         if (members := _members(value)) is not None:
-            result = {}
+            result: dict[str, Any] = {}
             for key, member in members.items():
                 if self._values_left <= 0:
                     return result | {CUT: CUT}
                 result[self._text(str(key))] = self.convert(member, within)
             return result
         if isinstance(value, Sequence | Set) and not isinstance(value, bytes):
-            items = []
+            items: list[Any] = []
             for item in islice(value, MAX_VALUES + 1):
                 if self._values_left <= 0:
                     return [*items, CUT]

@@ -123,7 +123,7 @@ def _notable_steps(rows: Floats, shift: int) -> Floats:
     """Per wider bucket, where its least, its greatest and its first non-finite value fell."""
     keys = rows[:, _STEP].astype(np.int64) >> shift
     starts = np.flatnonzero(np.diff(keys, prepend=-1))
-    notable = np.concatenate(
+    notable: Floats = np.concatenate(
         [
             rows[np.lexsort((order, keys))[starts], column]  # NaN sorts last.
             for order, column in (
@@ -133,4 +133,4 @@ def _notable_steps(rows: Floats, shift: int) -> Floats:
             )
         ]
     )
-    return notable[~np.isnan(notable)]
+    return np.compress(~np.isnan(notable), notable)

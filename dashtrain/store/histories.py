@@ -90,7 +90,9 @@ def read_history_at(
            AND step IN (SELECT value FROM json_each(?)) ORDER BY step""",
         (worker, kind, str(steps.tolist())),
     )
-    present = _assemble(connection, [([step], "_tables", *rest) for step, *rest in found], columns, keep)
+    present = _assemble(
+        connection, [([step], "_tables", row, layout) for step, row, layout in found], columns, keep
+    )
     cells = np.full((len(steps), *present.cells.shape[1:]), np.nan)
     cells[np.searchsorted(steps, present.steps)] = present.cells
     return History(steps, present.layout, cells)
@@ -130,7 +132,7 @@ def _chosen(layouts: Iterable[Layout], columns: Sequence[str], keep: TensorFilte
 
 def _reduced(history: History, buckets_wanted: int) -> History:
     keys = history.steps[:-1] >> bucket_shift(int(history.steps[0]), int(history.steps[-1]), buckets_wanted)
-    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    starts = np.flatnonzero(np.diff(keys, prepend=-1)).tolist()
     steps, cells = [], []
     for start, end in zip(starts, [*starts[1:], len(keys)], strict=True):
         rows = history.cells[start:end]

@@ -139,7 +139,7 @@ def migrate(connection: sqlite3.Connection) -> None:
     db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
     migrations = sqlite_utils.Migrations("dashtrain")
     for name, change in MIGRATIONS.items():
-        migrations(name=name)(change)  # type: ignore[type-var]
+        migrations(name=name)(change)
     migrations.apply(db)
     for name, select in _VIEWS.items():
         db.execute(f"DROP VIEW IF EXISTS {name}")

@@ -34,7 +34,7 @@ class Dashboard(Dash):
         server.after_request(_forbid_sniffing)
         super().__init__(
             "dashtrain",
-            server=server,
+            server=server,  # type: ignore[arg-type]
             assets_folder=str(_assets_folder()),
             title="dashtrain",
             update_title="",

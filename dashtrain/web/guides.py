@@ -82,9 +82,7 @@ def guides() -> dict[str, Guide]:
         "rates": Guide(
             _("Learning rate"),
             _("The rate that each reported step really used."),
-            _(
-                "Compare it with the schedule that you meant. A scheduler stepped at the wrong time shows here."
-            ),
+            _("Compare it with the schedule you meant. A scheduler stepped at the wrong time shows here."),
         ),
         "histograms": Guide(
             _("Histograms"),
@@ -112,9 +110,7 @@ def guides() -> dict[str, Guide]:
         "overhead": Guide(
             _("Time spent on reports"),
             _("On the automatic schedule: dense at first, then within the budget."),
-            _(
-                "The first two seconds of reporting are free of the budget. StatsConfig(overhead=...) sets it."
-            ),
+            _("StatsConfig(overhead=...) sets the budget. The first two seconds of reports are exempt."),
         ),
     }
 

@@ -1,4 +1,4 @@
-"""The JSON of DL4J's `/train` data routes. Here alone, NaN and infinity are sent as 0.0, as its clients expect."""
+"""The JSON of DL4J's `/train` data routes. Here alone, NaN and infinity are 0.0, as its clients expect."""
 
 from typing import Any
 
@@ -19,8 +19,15 @@ from dashtrain.web import tables
 Json = dict[str, Any]
 
 NO_OVERVIEW: Json = {
-    **{"updateTimestamp": -1, "scores": [], "scoresIter": [], "updateRatios": {}, "stdevGradients": {}},
-    **{"stdevUpdates": {}, "stdevActivations": {}, "perf": [], "model": []},
+    "updateTimestamp": -1,
+    "scores": [],
+    "scoresIter": [],
+    "updateRatios": {},
+    "stdevGradients": {},
+    "stdevUpdates": {},
+    "stdevActivations": {},
+    "perf": [],
+    "model": [],
 }
 NO_LAYER: Json = {
     "updateTimestamp": -1,

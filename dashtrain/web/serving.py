@@ -5,7 +5,7 @@ import logging
 import socket
 from typing import Any
 
-import waitress
+from waitress.server import create_server
 
 from dashtrain.errors import DashtrainError
 from dashtrain.settings import Settings
@@ -25,7 +25,7 @@ class Server:
         self.address = f"http://{host}:{listener.getsockname()[1]}/"
         # A first visit asks for a dozen bundles at once. That some of them wait is no news.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        self._server: Any = waitress.create_server(
+        self._server: Any = create_server(
             app.server,
             sockets=[listener],
             threads=THREADS,

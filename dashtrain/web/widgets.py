@@ -79,7 +79,7 @@ def card(
     controls: Sequence[Any] = (),
     footer: Any = None,
 ) -> list[Any]:
-    """The children of a slot. They keep their places, so that a refresh updates a chart and does not redo it."""
+    """The children of a slot. They keep their places, so a refresh updates a chart in place."""
     heading = html.H2([html.Span(title, title=title), html.Span(value, className="value")])
     return [
         html.Header([heading, html.Div(list(controls), className="controls")]),
@@ -109,7 +109,7 @@ def notice(severity: str, *content: Any) -> html.Div:
     )
 
 
-def ramp(low: str, high: str, style: str) -> html.Span:
+def ramp(style: str, low: str, high: str) -> html.Span:
     return html.Span([low, html.Span(className=f"ramp {style}"), high], className="key")
 
 

@@ -23,7 +23,8 @@ class Browser:
 
     def curve(self, slot, axis="y", trace=0):
         """What plotly has drawn in a card."""
-        script = "return Array.from(document.querySelector(arguments[0])?._fullData?.[arguments[2]]?.[arguments[1]] ?? [])"
+        script = """const [selector, axis, trace] = arguments;
+            return Array.from(document.querySelector(selector)?._fullData?.[trace]?.[axis] ?? [])"""
         return self.script(script, f"#{slot} .js-plotly-plot", axis, trace)
 
     def click(self, selector, text=""):
@@ -61,7 +62,9 @@ class Browser:
         self.click_at(*self.nodes()[label])
 
     def plot_area(self, slot):
-        script = "const area = document.querySelector(arguments[0]); area?.scrollIntoView({block: 'center'}); return area"
+        script = """const area = document.querySelector(arguments[0]);
+            area?.scrollIntoView({block: 'center'});
+            return area"""
         return eventually(lambda: self.script(script, f"#{slot} .nsewdrag"))
 
     def assert_clean(self):

@@ -145,5 +145,7 @@ def test_a_drag_zooms_the_whole_page_and_a_click_opens_a_layer(browser):
     for page in ("overview", "model", "system", "help"):
         browser.open(page)
         eventually(lambda: len(browser.text("main")) > 300)
-        overflow = "return [document.body, document.querySelector('main')].map(each => each.scrollWidth - each.clientWidth)"
+        overflow = (
+            "return [...document.querySelectorAll('body, main')].map(e => e.scrollWidth - e.clientWidth)"
+        )
         eventually(lambda overflow=overflow: browser.script(overflow) == [0, 0], 10)

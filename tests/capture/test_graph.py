@@ -33,8 +33,15 @@ def test_the_graph_has_the_skip_connections_and_the_tables():
     conv = vertices["block1.conv1"]
     assert (conv.type, conv.parent, conv.parameters) == ("Conv2d", "block1", ["block1.conv1.weight"])
     assert conv.info == {
-        **{"inputs": 8, "size": 8, "kernel": [3, 3], "stride": [1, 1], "padding": [1, 1], "parameters": 576},
-        **{"input_shape": [5, 8, 8, 8], "output_shape": [5, 8, 8, 8], "optimizer": "SGD"},
+        "inputs": 8,
+        "size": 8,
+        "kernel": [3, 3],
+        "stride": [1, 1],
+        "padding": [1, 1],
+        "parameters": 576,
+        "input_shape": [5, 8, 8, 8],
+        "output_shape": [5, 8, 8, 8],
+        "optimizer": "SGD",
         "shapes": {"weight": [8, 8, 3, 3]},
     }
     assert vertices["pool"].info["pooling"] == "max"

@@ -10,6 +10,7 @@ import torch
 from dashtrain.kernels import Wanted, describe_units, numpy_kernel, summarize, torch_kernel
 from tests.reference import as_float64, assert_histogram, assert_statistics
 
+ALL = Wanted()
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
@@ -18,13 +19,11 @@ def measure(request, monkeypatch):
     monkeypatch.setattr(numpy_kernel, "BLOCK", 5000)  # So that small tensors cross blocks too.
     monkeypatch.setattr(torch_kernel, "_PIECE", 5000)
 
-    def on_device(tensor, wanted=Wanted()):  # noqa: B008
+    def on_device(tensor, wanted=ALL):
         values, zeros = torch_kernel.stored_values(tensor.to(request.param.removeprefix("torch-")))
         return torch_kernel.summarize_tensor(values, wanted, implicit_zeros=zeros)()
 
-    return (
-        on_device if request.param != "numpy" else lambda tensor, wanted=Wanted(): summarize(tensor, wanted)()
-    )  # noqa: B008
+    return on_device if request.param != "numpy" else lambda tensor, wanted=ALL: summarize(tensor, wanted)()
 
 
 def check(summary, tensor):

@@ -127,11 +127,13 @@ def _detail(box: Box) -> str:
         else:
             note = formats.short_count(info["parameters"]) if info.get("parameters") else ""
         return f"{vertex.type[: _LABEL_CHARACTERS - len(note)]} · {note}" if note else vertex.type
-    layers = len(box.vertices())
-    if box.repeats:
-        inner = next((each.type for each in box.walk() if each.name and each.children), "")
-        return f"{box.repeats} × {inner or ngettext('{count} layer', '{count} layers', layers // box.repeats).format(count=layers // box.repeats)}"
+    layers = len(box.vertices()) // (box.repeats or 1)
     count = ngettext("{count} layer", "{count} layers", layers).format(count=layers)
+    if box.repeats:
+        block = box
+        while block.repeats:
+            block = block.children[0]
+        return f"{box.repeats} × {block.type or count}"
     return f"{box.type[: _LABEL_CHARACTERS - len(count)]} · {count}" if box.type else count
 
 

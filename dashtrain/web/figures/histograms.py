@@ -15,7 +15,7 @@ from dashtrain.web.i18n import _
 def history_figure(
     history: HistogramHistory, lows: Lines, highs: Lines, axis: StepAxis, chosen: int | None
 ) -> Figure:
-    """`lows` and `highs` hold the tensor's extremes in every report, so a spike between columns still shows."""
+    """`lows` and `highs` hold the extremes of every report, so a spike between columns still shows."""
     half = (history.centres[1] - history.centres[0]) / 2
     scale = scales.Scale(history.centres[0] - half, history.centres[-1] + half)
     edges = packed(base.cell_edges(history.steps), exact=True)

@@ -85,6 +85,7 @@ def outliers(values: Floats) -> Any:
     """Which finite values would flatten the rest: a few far ones, or any that are absurdly far."""
     if len(values) < 5:
         return np.zeros(len(values), bool)
+    values = values.clip(-_LARGEST, _LARGEST)
     low, middle, high = np.percentile(values, [25, 50, 75], method="nearest")
     spread = max(high - low, abs(middle) * 0.1)
     if not spread:
@@ -93,6 +94,6 @@ def outliers(values: Floats) -> Any:
     first = values.flat[0]
     if abs(first - middle) < 1e4 * spread:
         low, high = min(low, first), max(high, first)
-    distance = np.maximum(values - high, low - values) / max(high - low, spread)
-    far = distance > 4
-    return far if far.mean() <= 0.05 else distance > 1000
+    distance, unit = np.maximum(values - high, low - values), max(high - low, spread)
+    far = distance > 4 * unit
+    return far if far.mean() <= 0.05 else distance > 1000 * unit

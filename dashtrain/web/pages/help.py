@@ -31,13 +31,15 @@ def layout(view: View) -> list[Any]:
         html.H2(_("Connect a job")),
         html.P(
             _(
-                "Add two lines to a PyTorch training script, and serve the store that it writes: dashtrain.db, unless you name another."
+                "Add two lines to a PyTorch training script, and serve the store that it writes: "
+                "dashtrain.db, unless you name another."
             )
         ),
         widgets.two_lines(),
         html.P(
             _(
-                "For any other framework, open a session with dashtrain.init() and pass arrays to Session.report()."
+                "For any other framework, open a session with dashtrain.init() and pass arrays "
+                "to Session.report()."
             )
         ),
         html.H2(_("Marks and gestures")),

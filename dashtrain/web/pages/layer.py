@@ -34,7 +34,7 @@ def skeleton() -> list[Any]:
 
 
 def render(subject: Subject, graph: Graph, vertex: Vertex | None) -> dict[str, Any]:
-    """What fills each slot. One that does not apply to this layer stays empty, and the stylesheet hides it."""
+    """What fills each slot. One that does not apply stays empty, and the stylesheet hides it."""
     parts: dict[str, Any] = dict.fromkeys(SLOTS)
     if vertex is not None:
         return parts | _LayerCards(subject, graph, vertex).all()
@@ -44,7 +44,8 @@ def render(subject: Subject, graph: Graph, vertex: Vertex | None) -> dict[str, A
         )
     else:
         why = _(
-            "No graph was recorded. It comes from dashtrain.watch() or Session.report(), if StatsConfig.model is on."
+            "No graph was recorded. It comes from dashtrain.watch() or Session.report(), "
+            "if StatsConfig.model is on."
         )
     return parts | {"layer-table": widgets.card(_("Layer"), widgets.empty(why))}
 

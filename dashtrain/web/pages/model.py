@@ -78,7 +78,7 @@ def _render(subject: Subject) -> Parts:
     }
     key: list[Any] = []
     if bounds := value_range(state):
-        key.append(widgets.ramp(*map(formats.number, bounds), "heat"))
+        key.append(widgets.ramp("heat", *map(formats.number, bounds)))
     if any(edge.inferred for edge in graph.edges):
         key.append(html.Span(_("Dashed edges are inferred.")))
     key.append(html.Span(_("Click a layer for its charts, a block to fold or unfold it.")))

@@ -125,7 +125,7 @@ def _depth_card(
     if lines.is_empty:
         return cards.empty_card(guide, _why_empty(name, everything, absent))
     depth = {each: index / max(len(everything.names) - 1, 1) for index, each in enumerate(everything.names)}
-    footer: list[Any] = [widgets.ramp(_("first layer"), _("last"), "depth")]
+    footer: list[Any] = [widgets.ramp("depth", _("first layer"), _("last"))]
     if len(lines.names) > figures.MOST_LINES:
         footer.append(
             html.Span(_("Band: all {count}. Lines: those that stand out.").format(count=len(lines.names)))
