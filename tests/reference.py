@@ -31,14 +31,16 @@ def statistics(tensor):
     return result
 
 
-def assert_statistics(found, tensor, what="", tolerance=1e-6):
+def assert_statistics(found, tensor, what="", tolerance=1e-6, rounding=0):
+    """`rounding` is the relative error of the elements themselves."""
     expected = statistics(tensor)
     for name in ("count", "zeros", "nonfinite"):
         assert found[name] == expected[name], (what, name)
     for name in ("mean", "stdev", "mean_magnitude", "min", "max"):
         # The stdev must be right by its own size, even where the mean dwarfs it.
-        scale = 0 if name == "stdev" or math.isnan(expected[name]) else expected["mean_magnitude"]
-        wanted = pytest.approx(expected[name], rel=tolerance, abs=tolerance * scale, nan_ok=True)
+        scale = 0 if math.isnan(expected[name]) else expected["mean_magnitude"]
+        margin = scale * (rounding if name == "stdev" else tolerance)
+        wanted = pytest.approx(expected[name], rel=tolerance, abs=margin, nan_ok=True)
         assert found[name] == wanted, (what, name)
 
 
@@ -98,7 +100,8 @@ class Recording:
         assert {key for key in stored if key[0] in steps} == set(expected)
         for key, parts in expected.items():
             step, kind, name = key
-            assert_statistics(stored[key], np.concatenate(parts), key, tolerance=1e-5)
+            rounding = 2**-23 if kind == "updates" else 0  # Old minus new is taken in float32.
+            assert_statistics(stored[key], np.concatenate(parts), key, tolerance=1e-5, rounding=rounding)
             edges, counts, _ = reader.histogram(session, kind, name, step)
             if kind == "updates":  # The difference is rounded to float32, which can move it across an edge.
                 assert np.abs(counts - np.histogram(parts[0].clip(edges[0], edges[-1]), edges)[0]).max() <= 2

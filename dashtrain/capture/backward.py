@@ -5,9 +5,11 @@ accumulated. A hook on a parameter can, and is neither pickled nor copied with t
 """
 
 import os
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from dashtrain.capture.compiling import uncompiled
@@ -23,18 +25,26 @@ class BackwardTap:
         self._recorder = recorder
         self._callback = callback
         self._handles: list[RemovableHandle] = []
+        self._hooked: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._task = -1
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the hooked parameters were frozen, replaced or left out of the last pass."""
+        return not self.fired or not all(each.requires_grad for each in self._hooked.values())
+
     def attach(self, parameters: Sequence[torch.Tensor]) -> None:
-        """To the first and the last that get a gradient, as far as that is known."""
+        """To the first, the middle and the last that get a gradient. A hook on each would slow every step."""
         self.remove()
-        usable = [each for each in parameters if not torch.nn.parameter.is_lazy(each) and each.requires_grad]
-        live = [each for each in usable if each.is_leaf and each.grad is not None] or usable
+        usable = [each for each in parameters if not is_lazy(each) and each.requires_grad and each.is_leaf]
+        live = [each for each in usable if each.grad is not None] or usable
         hook = uncompiled(self._on_gradient)
-        for parameter in {id(each): each for each in live[:1] + live[-1:] if each.is_leaf}.values():
+        for parameter in {id(live[at]): live[at] for at in (0, len(live) // 2, -1) if live}.values():
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+            self._hooked[id(parameter)] = parameter
 
     def remove(self) -> None:
+        self._hooked.clear()
         while self._handles:
             self._handles.pop().remove()
 

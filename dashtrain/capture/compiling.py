@@ -38,12 +38,13 @@ def listen(listener: Listener) -> None:
     _listeners.add(listener)
     if _announce not in torch._dynamo.callback_handler.start_callbacks:  # `torch.compiler.reset` drops it.
         torch._dynamo.on_compile_start(_announce)
-    # Torch warns of our hook just before the first compilation, which then removes the hook.
-    if not any(_HOOK_WARNING in getattr(message, "pattern", "") for _, message, *_ in warnings.filters):
-        warnings.filterwarnings("ignore", _HOOK_WARNING, UserWarning)
 
 
-_HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+def silence_hook_warning() -> None:
+    """Torch warns of process-wide hooks at each call of a compiled module. Ours are never compiled."""
+    start = r"Using `torch\.compile\(module\)` when there are global hooks"
+    if not any(getattr(message, "pattern", None) == start for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", start, UserWarning)
 
 
 def _announce(_: object) -> None:

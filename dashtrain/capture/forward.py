@@ -70,6 +70,7 @@ class ForwardObserver:
             return
         else:
             compiling.listen(self)
+        compiling.silence_hook_warning()
         self._undo.append(register_module_forward_pre_hook(self._hooks[0]).remove)
         self._undo.append(register_module_forward_hook(self._hooks[1]).remove)
 
@@ -155,11 +156,13 @@ class ForwardObserver:
         name = log.model.named("input")
         if any(node.name == name for node in log.model.nodes):
             name = log.model.named("(input)")
-        for place, tensor in inputs:
+        for index, (place, tensor) in enumerate(inputs):
             vertex = name + place if len(inputs) > 1 else name
             log.note(vertex, Call(None, None, _first_shape([(place, tensor)])))
             if log.tracer:
-                log.tracer.produced(vertex, [], [tensor])
+                # Token ids are often passed again as the labels. The first name keeps the edges.
+                is_repeat = any(tensor is earlier for _, earlier in inputs[:index])
+                log.tracer.produced(vertex, [], [] if is_repeat else [tensor])
             if has_values(tensor):
                 draft.add("activations", vertex, vertex, tensor, **self._axes.of(None, place, tensor))
 

@@ -79,7 +79,14 @@ def _totals(logs: list[CallLog]) -> dict[str, Any]:
 
 
 def _layers(model: WatchedModel) -> list[Node]:
-    return [node for node in model.nodes if model.is_layer(node) and model.layer_of(node) is node]
+    found = [node for node in model.nodes if model.is_layer(node) and model.layer_of(node) is node]
+    return [node for node in found if not _is_empty_container(node.module())]
+
+
+def _is_empty_container(module: nn.Module | None) -> bool:
+    return (
+        isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict) and not module
+    )
 
 
 def _group_of(model: WatchedModel, node: Node | None) -> str | None:

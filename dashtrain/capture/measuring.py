@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dashtrain.capture.updates import Named, Snapshot
+import torch
+
+from dashtrain.kernels.torch_kernel import local
 from dashtrain.recording.config import StatsConfig
 from dashtrain.recording.drafts import Draft
+from dashtrain.recording.snapshots import Named, Snapshot
 from dashtrain.recording.values import as_number
-
-_COPY_SHARE = 0.9  # Of the memory bound. The rest is for the kernels' blocks.
 
 
 class Measurement:
@@ -31,8 +32,12 @@ class Measurement:
                 if group is not None:
                     draft.add_rate(name, layer, rates[id(group)])
         with draft.working("copying parameters"):
-            wanted = [each for each in moving if draft.wants("updates", *each[:2])]
-            self._snapshot = Snapshot(wanted, stats.extra_memory_mb * 2**20 * _COPY_SHARE)
+            wanted = [
+                each
+                for each in moving
+                if draft.wants("updates", *each[:2]) and each[2].layout == torch.strided
+            ]
+            self._snapshot = Snapshot(wanted, stats, local)
 
     def read_gradients(self) -> None:
         with self.draft.working("measuring gradients"):

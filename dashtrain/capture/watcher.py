@@ -15,9 +15,9 @@ from dashtrain.capture.graphs import GraphKeeper
 from dashtrain.capture.measuring import Measurement
 from dashtrain.capture.modules import WatchedModel, unwrapped
 from dashtrain.capture.optimizers import ScalerWatch, StepTap
-from dashtrain.capture.updates import Named
 from dashtrain.recording.drafts import Draft
 from dashtrain.recording.recorder import Recorder
+from dashtrain.recording.snapshots import Named
 from dashtrain.recording.values import as_number
 
 
@@ -211,7 +211,7 @@ class Watcher:
             self._scaler.stepped()
         if not measurement and (overflow := getattr(optimizer, "found_inf", None)) is not None:
             self._recorder.mark_if_skipped(self._upcoming, _later(overflow))
-        if not self._backward.fired:  # The hooked parameters were frozen, replaced or left out of the pass.
+        if self._backward.is_stale:
             self._attach_backward()
         self._end_step()
 

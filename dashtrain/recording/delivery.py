@@ -4,10 +4,12 @@ import threading
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dashtrain.errors import StoreError, StoreLocked, StoreMissing, StoreRefused
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.spool import Spool, deliver_leftover, list_leftovers
-from dashtrain.records import Batch, Points, Report
+from dashtrain.records import Batch, Facts, Points, Report
 from dashtrain.store.writing import StoreWriter
 
 # Short, so that what is logged meanwhile reaches the spool within the second that a kill may cost.
@@ -33,7 +35,8 @@ class Delivery:
         self.store = StoreWriter(path, timeout=LOCK_TIMEOUT_SECONDS)
         self.busy = threading.Lock()  # Held while SQLite is at work.
         self.stuck = False  # Whether waiting a moment longer is unlikely to help.
-        self.facts_lost = False
+        self._facts: dict[str, Facts] = {}
+        self._facts_lost = False
         self._faults = faults
         self._spool = Spool(path, writer)
         self._stored = 0
@@ -43,6 +46,10 @@ class Delivery:
     @property
     def waiting(self) -> bool:
         return bool(self._spool)
+
+    @property
+    def caught_up(self) -> bool:
+        return not self._spool and self._failing_since is None
 
     def prepare(self) -> None:
         """Open the store, and give it what earlier jobs left. Raises only for a file that is not for us."""
@@ -64,9 +71,10 @@ class Delivery:
 
     def send(self, batch: Batch, *, is_heartbeat: bool) -> None:
         """A heartbeat means nothing later, so it is never kept."""
+        self._facts.update((each.section, each) for each in batch.records if isinstance(each, Facts))
         delivered = not self._spool and self._try(batch)
         if not (delivered or is_heartbeat or self._spool.put(batch)):
-            self.facts_lost = True
+            self._facts_lost = True
             self._faults.warn(
                 "spool",
                 f"{self._spool.folder} is full too, so new records are lost until the store works again.",
@@ -100,9 +108,11 @@ class Delivery:
     def _try(self, batch: Batch) -> bool:
         if time.monotonic() < self._retry_at:
             return False
+        # What describes the session must outlive a dropped batch or a deleted store.
+        records = [*batch.records, *self._facts.values()] if self._facts_lost else batch.records
         try:
             with self.busy:
-                self.store.append(batch)
+                self.store.append(replace(batch, records=records, dropped=self._faults.dropped))
         except StoreError as error:
             self._failed(error)
             return False
@@ -110,7 +120,7 @@ class Delivery:
             self._faults.failed("storing a batch", error, dropped=count_records(batch))
             return True
         self._stored += count_records(batch)
-        self._failing_since, self.stuck = None, False
+        self._failing_since, self.stuck, self._facts_lost = None, False, False
         return True
 
     def _failed(self, error: StoreError) -> None:
@@ -118,7 +128,7 @@ class Delivery:
         self._failing_since = self._failing_since or now
         if isinstance(error, StoreMissing):
             self._faults.warn("store", f"{error} Recording goes on in a new file.", dropped=self._stored)
-            self._stored, self.facts_lost, self._retry_at = 0, True, now + RECREATE_AFTER_SECONDS
+            self._stored, self._facts_lost, self._retry_at = 0, True, now + RECREATE_AFTER_SECONDS
         elif not isinstance(error, StoreLocked) or now - self._failing_since >= LOCK_PATIENCE_SECONDS:
             self.stuck, self._retry_at = True, now + RETRY_SECONDS
             self._warn(str(error))

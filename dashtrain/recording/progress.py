@@ -16,6 +16,11 @@ class StepClock:
         self.driven = False  # Whether a watched optimizer sets `step`.
         self._names: set[str] = set()
 
+    @property
+    def next_step(self) -> int:
+        """The first that no optimizer step has ended yet."""
+        return self.step if self.completed is None else self.completed + 1
+
     def place(self, names: Collection[str], step: int | None) -> int:
         """Unless an optimizer drives the clock, a repeated name or a later explicit step moves it."""
         if not self.driven:

@@ -51,7 +51,7 @@ def as_whole(value: Any, what: str) -> int:
     if type(value) is int and 0 <= value <= MAX_STEP:
         return value
     try:
-        if not isinstance(value, str | bytes | bool) and 0 <= int(value) == value <= MAX_STEP:
+        if not isinstance(value, str | bytes | bool) and 0 <= int(value) <= MAX_STEP and int(value) == value:
             return int(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass

@@ -11,7 +11,7 @@ from dashtrain.kernels import Later
 from dashtrain.recording.delivery import Delivery
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.system import SystemProbe
-from dashtrain.records import Batch, Facts, Origin, Points, Record, Status
+from dashtrain.records import Batch, Origin, Points, Record, Status
 
 COMMIT_SECONDS = 0.4
 HEARTBEAT_SECONDS = 2.0
@@ -46,7 +46,6 @@ class Writer:
         # Safe to use from a finalizer, which may run while its thread holds any other lock.
         self._requests: queue.SimpleQueue[queue.SimpleQueue[bool] | Status] = queue.SimpleQueue()
         self._means: dict[str, tuple[int, float, int]] = {}
-        self._facts: dict[str, Facts] = {}
         self._sequence = 0
         self._last_sent = -HEARTBEAT_SECONDS
         self._last_step: int | None = None
@@ -101,7 +100,7 @@ class Writer:
             if isinstance(request, str):
                 break
             if request:
-                request.put(not self.delivery.waiting)
+                request.put(self.delivery.caught_up)
             try:
                 request = self._requests.get(timeout=max(began + COMMIT_SECONDS - time.monotonic(), 0.01))
             except queue.Empty:
@@ -122,8 +121,8 @@ class Writer:
             values = max(values - _BATCH_SIZE, 0)
             if not (values or deferred):
                 break
-            self._send(records, "running", None)
-        self._send(records + self._sample(status), status, last_step)
+            self._send(records, "running", None, urgent)
+        self._send(records + self._sample(status), status, last_step, urgent)
 
         deadline = time.monotonic() + WAIT_SECONDS
         while urgent and self.delivery.waiting and not self.delivery.stuck and time.monotonic() < deadline:
@@ -135,13 +134,9 @@ class Writer:
             return self._probe.read(now=status != "running")
         return []
 
-    def _send(self, records: list[Record], status: Status, last_step: int | None) -> None:
-        self._facts.update((each.section, each) for each in records if isinstance(each, Facts))
-        if self.delivery.facts_lost:
-            self.delivery.facts_lost = False
-            records = [*self._facts.values(), *records]
+    def _send(self, records: list[Record], status: Status, last_step: int | None, urgent: bool) -> None:
         is_heartbeat = not records and status == "running" and last_step == self._last_step
-        if is_heartbeat and time.monotonic() - self._last_sent < HEARTBEAT_SECONDS:
+        if is_heartbeat and not urgent and time.monotonic() - self._last_sent < HEARTBEAT_SECONDS:
             self.delivery.drain()
             return
         self._sequence, self._last_sent, self._last_step = self._sequence + 1, time.monotonic(), last_step
