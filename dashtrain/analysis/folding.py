@@ -1,10 +1,10 @@
 """A graph as nested boxes, and which of them are open, so that any model is readable at first sight."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from dashtrain.records import Graph, Vertex
+from dashtrain.records import INPUT_TYPE, Graph, Vertex
 
 SHOWN_AT_FIRST = 30
 _MOST_CHILDREN = 20
@@ -69,7 +69,11 @@ def _tree(graph: Graph) -> Box:
     groups = {group.name: group for group in graph.groups}
     boxes: dict[str | None, Box] = {None: root}
 
+    scattered = _scattered(graph)
+
     def box_of(name: str | None) -> Box:
+        if name in scattered:
+            return box_of(groups[name].parent)
         if name not in boxes:
             group = groups.get(name or "")
             boxes[name] = box = Box(name or "", group.type if group else "")
@@ -85,11 +89,29 @@ def _tree(graph: Graph) -> Box:
     return root
 
 
-def _tidy(box: Box, find_repeats: bool) -> None:
+def _scattered(graph: Graph) -> set[str]:
+    """Groups whose layers take turns with others, as a U-Net's lists do. A frame would tangle the flow."""
+    parents = {group.name: group.parent for group in graph.groups}
+    entries: Counter[str] = Counter()
+    inside: set[str] = set()
+    for vertex in graph.vertices:
+        if vertex.type not in ("Parameters", INPUT_TYPE) and vertex.info.get("called") is not False:
+            around, name = set(), vertex.parent
+            while name is not None and name in parents and name not in around:
+                around.add(name)
+                name = parents[name]
+            entries.update(around - inside)
+            inside = around
+    return {name for name, count in entries.items() if count > 1}
+
+
+def _tidy(box: Box, is_large: bool) -> None:
+    while box.name and len(box.children) == 1 and box.children[0].children:
+        box.children = box.children[0].children  # One frame will do, and the outer name says more.
     for child in box.children:
-        _tidy(child, find_repeats)
+        _tidy(child, is_large)
     children = [child.children[0] if len(child.children) == 1 else child for child in box.children]
-    box.children = _chunked(_with_repeats_folded(children) if find_repeats else children)
+    box.children = _chunked(_with_repeats_folded(children)) if is_large else children
 
 
 def _with_repeats_folded(boxes: list[Box]) -> list[Box]:

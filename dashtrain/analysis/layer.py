@@ -74,7 +74,9 @@ def read_histogram_history(
 
 def _rebinned(bins: Bins, edges: Floats) -> Floats:
     cumulative = np.concatenate(([0], np.cumsum(bins.counts)))
-    return np.diff(np.interp(edges, bins.edges, cumulative))
+    unit = max(abs(bins.low), abs(bins.high))  # Counts over a width near 1e-310 would overflow.
+    with np.errstate(over="ignore"):
+        return np.diff(np.interp(edges / unit, bins.edges / unit, cumulative))
 
 
 def read_nearest_histogram(

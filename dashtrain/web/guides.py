@@ -139,6 +139,21 @@ def why_absent(reason: str | None) -> str:
         "scripted": _(
             "The layers inside a scripted or traced model cannot be seen. Watch the original model."
         ),
+        "keras_backend": _(
+            "Keras on JAX or TensorFlow does not expose gradients or activations to a callback. "
+            "With KERAS_BACKEND=torch they are recorded."
+        ),
+        "keras_compiled": _(
+            "A compiled Keras step does not expose gradients or activations. "
+            "With compile(jit_compile=False) they are recorded."
+        ),
+        "keras_executions": _(
+            "Keras runs several steps between two callbacks. With compile(steps_per_execution=1), "
+            "single steps are measured."
+        ),
+        "keras_accumulation": _(
+            "With gradient_accumulation_steps, Keras clears the summed gradients before a callback runs."
+        ),
         "no_training_pass": _(
             "No training forward pass was seen. Activations are taken while the model is in train() mode "
             "with gradients on."

@@ -154,7 +154,8 @@ def mark_nonfinite(figure: Figure, steps: Integers, texts: Sequence[str], label:
     if len(steps):
         # One mark for each stretch of the axis that has any, so that a long run stays legible.
         first, last = figure["layout"]["xaxis"]["range"]
-        kept = np.unique((steps - steps[0]) * _MOST_MARKS // (last - first), return_index=True)[1]
+        stretches = steps if len(steps) <= _MOST_MARKS else steps * _MOST_MARKS // (last - first)
+        kept = np.unique(stretches, return_index=True)[1]
         add_marks(figure, steps[kept], [texts[index] for index in kept], CRITICAL, "x", 0.975)
         add_rule(figure, int(steps[0]), CRITICAL, label)
 

@@ -40,7 +40,12 @@ def canvas(
         }
 
     elements = [
-        element(frame, ["frame"], label=f"− {_cut(_title(frame), 13)}", inset=8 - frame.width)
+        element(
+            frame,
+            ["frame"],
+            label=f"− {_cut(_title(frame), 12) if frame.box.name else _size(frame.box)}",
+            inset=8 - frame.width,
+        )
         for frame in drawing.frames
     ]
     for placed in drawing.nodes:
@@ -108,11 +113,17 @@ def _title(placed: Placed) -> str:
     if box.name:
         name = inside(box.name)
         # A bare index says little: `h.3` reads better than `3`.
-        return ".".join(box.name.split(".")[-2:]) if name.isdigit() else name
+        return _last_word_on(box.name) if name.isdigit() else name
     first, last = box.end_name(0), box.end_name(-1)
     stem = re.match(r"(.*\W)?", first)
     shared = stem[0] if stem and last.startswith(stem[0]) else ""
-    return f"{'.'.join(first.split('.')[-2:])} … {last.removeprefix(shared)}"
+    return f"{_last_word_on(first)} … {last.removeprefix(shared)}"
+
+
+def _last_word_on(name: str) -> str:
+    """`down.0.1` for `net.down.0.1`."""
+    parts = name.split(".")
+    return ".".join(parts[max((at for at, part in enumerate(parts) if not part.isdigit()), default=0) :])
 
 
 def _detail(box: Box) -> str:
@@ -126,18 +137,33 @@ def _detail(box: Box) -> str:
             note = _("frozen")
         else:
             note = formats.short_count(info["parameters"]) if info.get("parameters") else ""
-        return f"{vertex.type[: _LABEL_CHARACTERS - len(note)]} · {note}" if note else vertex.type
-    layers = len(box.vertices()) // (box.repeats or 1)
-    count = ngettext("{count} layer", "{count} layers", layers).format(count=layers)
+        return _noted(vertex.type, note) if note else vertex.type
+    count = _layers(len(box.vertices()) // (box.repeats or 1))
     if box.repeats:
         block = box
         while block.repeats:
             block = block.children[0]
         return f"{box.repeats} × {block.type or count}"
-    return f"{box.type[: _LABEL_CHARACTERS - len(count)]} · {count}" if box.type else count
+    return _noted(box.type, count) if box.type else count
+
+
+def _noted(kind: str, note: str) -> str:
+    room = _LABEL_CHARACTERS - len(note) - 1
+    return f"{kind if len(kind) <= room else kind[: room - 2] + '…'} · {note}"
+
+
+def _size(run: Box) -> str:
+    return f"× {run.repeats}" if run.repeats else _layers(len(run.vertices()))
+
+
+def _layers(count: int) -> str:
+    return ngettext("{count} layer", "{count} layers", count).format(count=count)
 
 
 def _cut(text: str, most: int = _LABEL_CHARACTERS - 2) -> str:
+    """Whole parts of a path go first."""
+    while len(text) > most and (shorter := re.sub(r"^[^./ ]*[./](?=\D)", "", text)) != text:
+        text = shorter
     return text if len(text) <= most else "…" + text[1 - most :]
 
 

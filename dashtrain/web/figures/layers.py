@@ -56,8 +56,9 @@ def named_figure(
 
 def spread_figure(means: Lines, stdevs: Lines, axis: StepAxis) -> Figure:
     """Each output's mean, in a band of two standard deviations."""
-    spread = 2 * np.nan_to_num(stdevs.values)
-    low, high = means.values - spread, means.values + spread
+    with np.errstate(over="ignore"):
+        spread = 2 * np.nan_to_num(stdevs.values)
+        low, high = means.values - spread, means.values + spread
     scale = scales.fit(np.stack([high, low], -1).ravel(), log=False, clip=True)
     traces = []
     for index, name in enumerate(means.names[: len(base.SERIES)]):

@@ -77,8 +77,9 @@ def fit(values: Floats, *, log: bool, clip: bool = False, include: tuple[float, 
         return Scale(low / widen, high * widen, True, floor, "≤ 0" if (finite < 0).any() else "0")
     shown = np.append(finite[~outliers(finite)] if clip else finite, include)
     low, high = (float(shown.min()), float(shown.max())) if shown.size else (0.0, 1.0)
-    missing = max((max(abs(low), abs(high)) * _LEAST_SPAN or 1.0) - (high - low), 0)
-    return Scale(low - missing / 2, high + missing / 2)
+    size = max(abs(low), abs(high))
+    margin = 0 if high - low > size * _LEAST_SPAN else size / 10 or 0.5
+    return Scale(low - margin, high + margin)
 
 
 def outliers(values: Floats) -> Any:
@@ -86,7 +87,9 @@ def outliers(values: Floats) -> Any:
     if len(values) < 5:
         return np.zeros(len(values), bool)
     values = values.clip(-_LARGEST, _LARGEST)
-    low, middle, high = np.percentile(values, [25, 50, 75], method="nearest")
+    middle = np.median(values)
+    usual = np.median(np.abs(values - middle))
+    low, high = middle - usual, middle + usual
     spread = max(high - low, abs(middle) * 0.1)
     if not spread:
         return np.zeros(len(values), bool)
