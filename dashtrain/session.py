@@ -178,6 +178,12 @@ class Session:
         """A copy, such as one in a saved model or a spawned data loader, records nothing."""
         return Session, (self._id, None)
 
+    @property
+    def _recorder(self) -> Recorder | None:
+        """For the integrations. None when disabled, finished, or in a forked child."""
+        run = self._run
+        return run.recorder if run and not run.ended and run.recorder.process == os.getpid() else None
+
     def _finish(self, status: Status) -> None:
         if self._run and self._run.recorder.process == os.getpid():
             self._run.end(status)
@@ -217,8 +223,7 @@ def init(
     start_step: int | None = None,
 ) -> Session:
     """Open a session. With the `id` of one that this worker has written to, resume it in a new attempt."""
-    if stats is not None and not isinstance(stats, StatsConfig):
-        raise ArgumentError(f"stats must be a StatsConfig, such as StatsConfig(every=10), not {stats!r}.")
+    check_init_arguments(stats=stats)
     if start_step is not None:
         start_step = as_whole(start_step, "start_step")
     origin = make_origin(name=name, id=id, project=project, worker=worker)
@@ -229,6 +234,18 @@ def init(
     if config is not None:
         recorder.state_config(config)
     return Session(origin.session, recorder)
+
+
+def check_init_arguments(**arguments: Any) -> None:
+    """Raise what `init` would raise for these arguments, without opening anything."""
+    stats = arguments.get("stats")
+    if stats is not None and not isinstance(stats, StatsConfig):
+        raise ArgumentError(f"stats must be a StatsConfig, such as StatsConfig(every=10), not {stats!r}.")
+    if arguments.get("start_step") is not None:
+        as_whole(arguments["start_step"], "start_step")
+    if arguments.get("store") is not None:
+        store_path(arguments["store"])
+    make_origin(**{name: arguments.get(name) for name in ("name", "id", "project", "worker")})
 
 
 def watch(model: Any, optimizer: Any = None, *, scaler: Any = None, **init_arguments: Any) -> Session:

@@ -1,0 +1,126 @@
+"""Lightning: `Trainer(callbacks=[DashtrainCallback()])`."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dashtrain.integrations.sessions import SessionCallback, guarded
+
+# The same code is published under two names, and a trainer takes only callbacks of its own.
+if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" not in sys.modules:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    from pytorch_lightning import Callback, LightningModule, Trainer
+
+_TRAINER_SETTINGS = (
+    *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "world_size"),
+)
+
+
+class DashtrainCallback(SessionCallback, Callback):
+    """Watches the module and records its loss, hyperparameters and metrics. Takes `init`'s arguments."""
+
+    def __init__(self, **init_arguments: Any) -> None:
+        super().__init__(**init_arguments)
+        self._checkpoint: dict[str, Any] = {}
+        self._next_step = 0
+        # `callback_metrics` keeps every metric for ever. Each is recorded only in the phase that made it.
+        self._phases: dict[str, str] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        if recorder := self._recorder:
+            self._next_step = recorder.clock.next_step
+        return {"id": self.session.id, "step": self._next_step} if self.session else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._checkpoint = state_dict
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        checkpoint, self._checkpoint = self._checkpoint if trainer.global_step else {}, {}
+        # Lightning counts the steps of all optimizers, and a session those of the first.
+        step = self._next_step if self.session else trainer.global_step // max(len(trainer.optimizers), 1)
+        settings = {
+            **getattr(getattr(trainer, "datamodule", None), "hparams", {}),
+            **pl_module.hparams,
+            "trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS},
+        }
+        session = self._open(
+            checkpoint.get("step", step) if trainer.global_step else 0, settings, resumed=checkpoint.get("id")
+        )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        session.watch(pl_module, trainer.optimizers, scaler=scaler)
+
+    @guarded
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        """The norm costs a pass over the gradients, so a job that does not clip gets it at reports only."""
+        assert self.session and self._recorder
+        if optimizer is not trainer.optimizers[0] or not self._recorder.stats.gradients:
+            return
+        if not (trainer.gradient_clip_val or self.session.due(self._recorder.clock.next_step)):
+            return
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+        found = [each for each in gradients if each is not None]
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        is_scaled = scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
+        # The norm of a sharded gradient would take a collective call.
+        is_whole = all(type(each) is torch.Tensor and not each.is_sparse for each in found)
+        if found and is_whole and not is_scaled and "FSDP" not in type(trainer.strategy).__name__:
+            norm = torch.nn.utils.get_total_norm(found)
+            self.session.log(grad_norm=norm)
+
+    @guarded
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        assert self.session
+        values = self._metrics(trainer, "step")
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor):
+            # What Lightning passes on is already divided by the number of micro-batches.
+            batches = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
+            values["loss"] = loss if batches == 1 else loss * batches
+        self.session.log(values)
+
+    @guarded
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The module's own `on_train_epoch_end` runs after a callback's, so its metrics are read here."""
+        assert self._recorder
+        if self._recorder.clock.completed is not None:
+            self._log_phase(trainer, "epoch")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._log_phase(trainer, "evaluation")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log_phase(trainer, "evaluation")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_train_epoch_start(trainer, pl_module)
+        self.state_dict()
+        self._close(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.state_dict()
+        self._close(exception)
+
+    def _log_phase(self, trainer: Trainer, phase: str) -> None:
+        values = self._metrics(trainer, phase)
+        if "loss" in values:  # That name is the training loss of each step.
+            values[f"{phase}_loss"] = values.pop("loss")
+        self.state_dict()
+        self._log_evaluation(values, max(self._next_step - 1, 0))
+
+    def _metrics(self, trainer: Trainer, phase: str) -> dict[str, Any]:
+        metrics = trainer.callback_metrics
+        return {
+            name: value
+            for name, value in metrics.items()
+            # A metric logged by step and by epoch has three names, and the bare one repeats the others.
+            if not (f"{name}_step" in metrics or f"{name}_epoch" in metrics)
+            and (self._phases.setdefault(name, phase) == phase or trainer.state.fn != "fit")
+        }

@@ -1,0 +1,176 @@
+"""Run by `test_keras.py`, once for each back end."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import dashtrain
+from dashtrain.integrations.keras import DashtrainCallback
+from dashtrain.store.catalog import Catalog
+from dashtrain.web.guides import why_absent
+from tests.helpers import EVERY_STEP, edges, logged, one, rows
+from tests.reference import assert_statistics
+
+ON_TORCH = keras.backend.backend() == "torch"
+X = np.random.default_rng(0).normal(size=(20, 4)).astype("float32")
+Y = X.sum(1, keepdims=True)
+
+
+def two_dense(optimizer=None, **options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(3, "tanh", name="a"), layers.Dense(1, name="b")]
+    )
+    model.compile(optimizer or keras.optimizers.SGD(0.1), "mse", metrics=["mae"], **options)
+    return model
+
+
+def fit(model, callback=None, **options):
+    callback = callback or DashtrainCallback(stats=EVERY_STEP)
+    model.fit(X, Y, callbacks=[callback], **{"batch_size": 8, "shuffle": False, "verbose": 0} | options)
+    return callback.session
+
+
+def by_hand(weights, steps, size=8, clip=np.inf):
+    """Per step of SGD on `two_dense`, in float64: the loss, and the first layer's tensors."""
+    w1, b1, w2, b2 = (each.astype(float) for each in weights)
+    starts = list(range(0, len(X), size)) * steps
+    for x, y in ((X[start : start + size], Y[start : start + size]) for start in starts[:steps]):
+        hidden = np.tanh(x @ w1 + b1)
+        error = hidden @ w2 + b2 - y
+        back = 2 * error / len(x) @ w2.T * (1 - hidden**2)
+        found = x.T @ back, back.sum(0), hidden.T @ error * 2 / len(x), 2 * error.mean(0)
+        gradients = [each.clip(-clip, clip) for each in found]
+        w1, b1, w2, b2 = (old - 0.1 * each for old, each in zip((w1, b1, w2, b2), gradients, strict=True))
+        yield (
+            np.mean(error**2),
+            {"gradients": gradients[0], "updates": 0.1 * gradients[0], "parameters": w1},
+            hidden,
+        )
+
+
+def absences(store, session):
+    with Catalog([store]).open(session.id) as data:
+        return data.worker().read_facts("absent")
+
+
+def test_the_numbers_are_those_of_the_same_job_done_by_hand(store):
+    model = two_dense(keras.optimizers.SGD(0.1, clipvalue=0.5))
+    expected = list(by_hand(model.get_weights(), 6, clip=0.5))
+    session = fit(model, epochs=2, validation_data=(1000 * X, Y))
+    reader = dashtrain.read()
+    tensors = reader.tensors(session.id)
+    assert logged(session) == pytest.approx({step: each[0] for step, each in enumerate(expected)}, rel=1e-4)
+    for step, (_, kernel, hidden) in enumerate(expected):
+        for kind in ["parameters", "updates", *["gradients"] * ON_TORCH]:
+            assert_statistics(
+                one(tensors, step=step, kind=kind, name="a/kernel"), kernel[kind], tolerance=1e-4
+            )
+        if ON_TORCH:
+            assert_statistics(one(tensors, step=step, kind="activations", name="a"), hidden, tolerance=1e-4)
+    names = [row["name"] for row in rows(tensors, step=0, kind="parameters")]
+    assert names == ["a/kernel", "a/bias", "b/kernel", "b/bias"]
+    assert list(logged(session, "val_loss")) == list(logged(session, "mae")) == [2, 5]
+    assert reader.learning_rates(session.id)["value"] == pytest.approx([0.1] * 24)
+    assert reader.reports(session.id)["examples"].tolist() == [8, 16, 20, 28, 36, 40]
+    info = reader.graph(session.id).vertices[1].info
+    assert (info["weight_init"], info["activation"], info["size"]) == ("GlorotUniform", "tanh", 3)
+    assert reader.info(session.id).config["optimizer"]["clipvalue"] == 0.5
+    assert reader.sessions()["status"].tolist() == ["finished"]
+
+    missing = absences(store, session)
+    assert set(missing) == (set() if ON_TORCH else {"gradients", "activations"})
+    assert all("KERAS_BACKEND=torch" in why_absent(reason) for reason in missing.values())
+
+
+def test_the_weights_are_those_of_a_job_without_it():
+    results = []
+    for callback in (keras.callbacks.History(), DashtrainCallback(stats=EVERY_STEP)):
+        keras.utils.set_random_seed(0)
+        parts = [layers.Dense(5), layers.BatchNormalization(), layers.Dropout(0.3), layers.Dense(1)]
+        model = keras.Sequential(parts)  # Without an input, so that the first step builds it.
+        model.compile("adam", "mse")
+        model.fit(X, Y, batch_size=8, epochs=2, verbose=0, callbacks=[callback])
+        results.append([each.tobytes() for each in model.get_weights()])
+    assert results[0] == results[1]
+    assert len(dashtrain.read().graph(callback.session.id).vertices) == 5
+
+
+def test_the_graph_has_skips_shared_layers_and_nested_models():
+    class Block(layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.first, self.second = layers.Dense(4, name="same"), layers.Dense(4, name="same")
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+    given, shared = keras.Input((4,)), layers.Dense(4, name="shared")
+    inner = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(4, name="frozen", trainable=False)], name="inner"
+    )
+    once = shared(given)
+    model = keras.Model(given, layers.Dense(1, name="head")(Block(name="block")(shared(inner(once) + once))))
+    model.compile("sgd", "mse")
+    session = fit(model)
+    assert edges(session) == {
+        *(
+            ("input", "shared"),
+            ("shared", "inner/frozen"),
+            ("inner/frozen", "shared#2"),
+            ("shared", "shared#2"),
+        ),
+        *(("shared#2", "block/same"), ("block/same", "block/same_2"), ("block/same_2", "head")),
+    }
+    reader = dashtrain.read()
+    graph = reader.graph(session.id)
+    assert {edge.target for edge in graph.edges if edge.inferred} == {"block/same", "block/same_2", "head"}
+    assert [vertex.name for vertex in graph.vertices if vertex.info.get("frozen")] == ["inner/frozen"]
+    assert reader.info(session.id).model["parameters"] == model.count_params()
+    assert "inner/frozen/kernel" not in reader.tensors(session.id, "updates")["name"]
+    outputs = [row["name"] for row in rows(reader.tensors(session.id, "activations"), step=0)]
+    assert outputs == ([vertex.name for vertex in graph.vertices] if ON_TORCH else [])
+
+
+def test_accumulated_batches_make_one_step():
+    model = two_dense(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+    expected = list(by_hand(model.get_weights(), 2, size=10))
+    session = fit(model, batch_size=5)
+    assert logged(session) == pytest.approx({0: expected[0][0], 1: expected[1][0]}, rel=1e-4)
+    update = one(dashtrain.read().tensors(session.id, "updates"), step=1, name="a/kernel")
+    assert_statistics(update, expected[1][1]["updates"], tolerance=1e-4)
+
+
+def test_several_steps_in_one_execution_give_their_mean_and_no_false_update(store):
+    model = two_dense(steps_per_execution=2)
+    losses = [each[0] for each in by_hand(model.get_weights(), 5, size=4)]
+    session = fit(model, batch_size=4)
+    assert logged(session) == pytest.approx(
+        {1: np.mean(losses[:2]), 3: np.mean(losses[2:4]), 4: losses[4]}, rel=1e-4
+    )
+    assert set(dashtrain.read().tensors(session.id)["kind"]) == {"parameters"}
+    assert "steps_per_execution" in why_absent(absences(store, session)["updates"])
+
+
+def test_a_loss_scaler_is_undone_and_its_skipped_steps_are_marked():
+    model = two_dense(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), initial_scale=2.0**127))
+    model.layers[1].bias.assign([2.0])  # Far enough off for the scaled gradient to overflow.
+    start = model.get_weights()
+    session = fit(model, batch_size=20, epochs=6)
+    skipped = dashtrain.read().reports(session.id)["skipped"].tolist()
+    assert (len(skipped), skipped[0], skipped[-1]) == (6, True, False)
+    assert sum(skipped) == 6 - int(keras.ops.convert_to_numpy(model.optimizer.iterations))
+    kind = "gradients" if ON_TORCH else "updates"
+    first = one(dashtrain.read().tensors(session.id, kind), step=skipped.index(False), name="a/kernel")
+    assert_statistics(first, next(by_hand(start, 1, size=20))[1][kind], tolerance=1e-4)
+
+
+def test_fitting_on_and_a_loaded_model_continue_the_session(tmp_path):
+    model, callback = two_dense(), DashtrainCallback()
+    first = fit(model, callback)
+    model.save(tmp_path / "model.keras")
+    assert (fit(model, callback).id, list(logged(first))) == (first.id, list(range(6)))
+    fit(keras.models.load_model(tmp_path / "model.keras"), DashtrainCallback(id=first.id))
+    assert list(logged(first, attempt=2)) == [3, 4, 5]
+    assert dashtrain.read().tensors(first.id, "parameters")["step"].max() == 5
