@@ -16,7 +16,7 @@ from dashtrain.integrations.huggingface import DashtrainCallback
 text = codecs.decode(this.s, "rot13")
 if name := next(iter(sys.argv[1:]), None):
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    tokens, rate = transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(text)
     steps, rate = 100, 5e-5
 else:
     config = transformers.GPT2Config(vocab_size=128, n_positions=32, n_embd=64, n_layer=2, n_head=2)
