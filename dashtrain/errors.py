@@ -1,5 +1,9 @@
 """The errors that dashtrain raises on purpose. Each message names the cause and the cure."""
 
+import sys
+import warnings
+from contextlib import suppress
+
 
 class DashtrainError(Exception):
     """Base of every error that dashtrain raises on purpose."""
@@ -31,3 +35,11 @@ class StoreLocked(StoreError):
 
 class DashtrainWarning(RuntimeWarning):
     """Something could not be recorded or used as given. Training goes on."""
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(f"dashtrain: {message}", DashtrainWarning, stacklevel=3)
+    except Exception:  # Under `-W error` a warning raises, and it must not end the job.
+        with suppress(Exception):
+            print(f"dashtrain: {message}", file=sys.stderr)

@@ -41,6 +41,7 @@ class _Run:
                 with self.recorder.faults.guard("recording the final parameters"):
                     watcher.close()
         finally:
+            self.recorder.arena.release()
             self.recorder.writer.stop(status)
 
 

@@ -2,8 +2,9 @@
 
 import sys
 
-import environment
+from environment import Environment
 
 if __name__ == "__main__":
+    environment = Environment()
     environment.install("demo")
     environment.become("dashtrain", "demo", *sys.argv[1:])

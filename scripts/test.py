@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import environment
+from environment import Environment
 
 BROWSER_HELP = """The browser tests need Chromium (or Chrome) and its driver, with chromedriver on PATH:
   Debian:  sudo apt-get install chromium chromium-driver
@@ -29,5 +29,6 @@ def install_browser() -> None:
 if __name__ == "__main__":
     if "--ignore tests/browser" not in " ".join(sys.argv).replace("=", " "):
         install_browser()
+    environment = Environment()
     environment.install("dev")
     environment.become("pytest", *sys.argv[1:])

@@ -2,10 +2,13 @@ import os
 import shutil
 
 import pytest
+import torch
 
 import dashtrain
 
 os.environ.update(SE_OFFLINE="true", SE_AVOID_STATS="true", DASH_DISABLE_VERSION_CHECK="true")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton's programs then run in NumPy, on tensors on the host.
 if driver := shutil.which("chromedriver"):
     os.environ.setdefault("SE_CHROMEDRIVER", driver)
 

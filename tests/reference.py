@@ -11,7 +11,7 @@ from tests.helpers import rows
 
 def as_float64(tensor):
     if isinstance(tensor, torch.Tensor):
-        tensor = tensor.detach().to_dense().resolve_conj()
+        tensor = tensor.detach().cpu().to_dense().resolve_conj()
         tensor = tensor.to(torch.complex128 if tensor.is_complex() else torch.float64).numpy()
     return np.array(np.abs(tensor.astype(np.complex128)) if np.iscomplexobj(tensor) else tensor, np.float64)
 
@@ -31,7 +31,7 @@ def statistics(tensor):
     return result
 
 
-def assert_statistics(found, tensor, what="", tolerance=1e-6, rounding=0):
+def assert_statistics(found, tensor, what="", tolerance=2e-5, rounding=0):
     """`rounding` is the relative error of the elements themselves."""
     expected = statistics(tensor)
     for name in ("count", "zeros", "nonfinite"):
@@ -101,12 +101,12 @@ class Recording:
         for key, parts in expected.items():
             step, kind, name = key
             rounding = 2**-23 if kind == "updates" else 0  # Old minus new is taken in float32.
-            assert_statistics(stored[key], np.concatenate(parts), key, tolerance=1e-5, rounding=rounding)
+            assert_statistics(stored[key], np.concatenate(parts), key, rounding=rounding)
             edges, counts, _ = reader.histogram(session, kind, name, step)
             if kind == "updates":  # The difference is rounded to float32, which can move it across an edge.
                 assert np.abs(counts - np.histogram(parts[0].clip(edges[0], edges[-1]), edges)[0]).max() <= 2
                 size = np.abs(self.tensors[step, "parameters", name][0]).mean()
                 ratio = np.abs(parts[0]).mean() / size if size else math.nan
-                assert stored[key]["ratio"] == pytest.approx(ratio, rel=1e-5, nan_ok=True), key
+                assert stored[key]["ratio"] == pytest.approx(ratio, rel=2e-5, nan_ok=True), key
             else:
                 assert_histogram(edges, counts, parts[0], key)

@@ -8,7 +8,7 @@ import torch
 from dashtrain.kernels.torch_kernel import local
 from dashtrain.recording.config import StatsConfig
 from dashtrain.recording.drafts import Draft
-from dashtrain.recording.snapshots import Named, Snapshot
+from dashtrain.recording.snapshots import Arena, Named, Snapshot
 from dashtrain.recording.values import as_number
 
 
@@ -21,7 +21,7 @@ class Measurement:
         self._groups = groups
         self._snapshot: Snapshot | None = None
 
-    def before_step(self, stats: StatsConfig) -> None:
+    def before_step(self, stats: StatsConfig, arena: Arena) -> None:
         draft = self.draft
         moving = [each for each in self._parameters if each[2].requires_grad or each[2].grad is not None]
         with draft.working("reading learning rates"):
@@ -37,7 +37,7 @@ class Measurement:
                 for each in moving
                 if draft.wants("updates", *each[:2]) and each[2].layout == torch.strided
             ]
-            self._snapshot = Snapshot(wanted, stats, local)
+            self._snapshot = Snapshot(wanted, stats, arena, local)
 
     def read_gradients(self) -> None:
         with self.draft.working("measuring gradients"):

@@ -15,10 +15,12 @@ from dashtrain.capture.graphs import GraphKeeper
 from dashtrain.capture.measuring import Measurement
 from dashtrain.capture.modules import WatchedModel, unwrapped
 from dashtrain.capture.optimizers import ScalerWatch, StepTap
+from dashtrain.kernels import prepare
 from dashtrain.recording.drafts import Draft
 from dashtrain.recording.recorder import Recorder
 from dashtrain.recording.snapshots import Named
 from dashtrain.recording.values import as_number
+from dashtrain.records import KINDS
 
 
 class Watcher:
@@ -65,6 +67,9 @@ class Watcher:
             self._scaler = ScalerWatch(scaler)
         self._clock.driven, self._backward.at_end = bool(self._taps), not self._taps
         self._recorder.explain_absence("updates", None if self._taps else "no_optimizer")
+        if any(getattr(self._recorder.stats, kind) for kind in KINDS):
+            for tensor in {tensor.device: tensor for _, _, tensor in self._parameters()}.values():
+                prepare(tensor)
         self._attach_backward()
         self._describe_models()
         self._prepare()
@@ -176,7 +181,7 @@ class Watcher:
             if (overflow := getattr(optimizer, "found_inf", None)) is not None:
                 draft.skipped = _later(overflow)
         measurement = self._measuring[tap] = Measurement(draft, parameters, groups)
-        measurement.before_step(self._recorder.stats)
+        measurement.before_step(self._recorder.stats, self._recorder.arena)
 
         def read_gradients() -> None:
             measurement.read_gradients()

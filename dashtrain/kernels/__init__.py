@@ -1,8 +1,18 @@
 """Tensors in, summaries out. One contract, and a file per back end."""
 
 from dashtrain.kernels.arrays import Later, is_torch
-from dashtrain.kernels.dispatch import summarize
+from dashtrain.kernels.dispatch import Launches, prepare, summarize
 from dashtrain.kernels.summary import Summary, Wanted
 from dashtrain.kernels.units import Units, describe_units
 
-__all__ = ["Later", "Summary", "Units", "Wanted", "describe_units", "is_torch", "summarize"]
+__all__ = [
+    "Later",
+    "Launches",
+    "Summary",
+    "Units",
+    "Wanted",
+    "describe_units",
+    "is_torch",
+    "prepare",
+    "summarize",
+]

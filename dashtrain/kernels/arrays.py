@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 # A result that may still be on its way from a device. Only the writer thread calls it, and may wait.
@@ -31,3 +33,25 @@ def pieces(array: Any, size: int) -> Iterator[Any]:
     else:
         for start in range(0, array.shape[0], size // row):
             yield array[start : start + size // row]
+
+
+def in_memory_order(array: Any) -> tuple[Any, list[int]] | None:
+    """The array with its axes in the order of memory, and that order. None if it has gaps or repeats."""
+    order = list(range(array.ndim))
+    if isinstance(array, np.ndarray):
+        if not array.flags.c_contiguous:
+            order.sort(key=array.strides.__getitem__, reverse=True)
+            array = array.transpose(order)
+        return (array, order) if array.flags.c_contiguous else None
+    if not array.is_contiguous():
+        order.sort(key=array.stride, reverse=True)
+        array = array.permute(order)
+    return (array, order) if array.is_contiguous() else None
+
+
+def flat_view(array: Any) -> Any:
+    """One dimension in any order, or None if that would take a copy."""
+    if array.ndim == 1:
+        return array
+    dense = in_memory_order(array)
+    return dense[0].reshape(-1) if dense else None

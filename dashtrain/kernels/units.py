@@ -1,7 +1,7 @@
 """What a layer's units do across a batch: how much they vary, and whether they are dead or saturated.
 
-A unit is a feature, or a channel with all its positions. The arithmetic uses only calls that NumPy and torch
-share, so it runs where the tensor lives.
+A unit is a feature, or a channel with all its positions. The plain arithmetic uses only calls that NumPy and
+torch share, so it runs where the tensor lives.
 """
 
 import math
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dashtrain.kernels.arrays import Later, is_torch
-from dashtrain.kernels.dispatch import numeric_array
+from dashtrain.kernels import dispatch, numba_kernel
+from dashtrain.kernels.arrays import Later, in_memory_order, is_torch
 
 # A unit is saturated when this share of its outputs lies within the margin of an end of its range.
 SATURATED_SHARE = 0.9
 SATURATED_MARGIN = 0.025
-_PIECE = 2**18
+_PIECE = 2**20
+_NO_COUNTS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,36 +80,78 @@ def describe_units(
         tensor = torch_kernel.local(tensor)
         if tensor.layout != torch.strided:
             return None
-        if tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64):
+        if (
+            tensor.is_cpu
+            and tensor.dtype in (torch.float32, torch.float64)
+            and dispatch.TRITON_DEVICE != "cpu"
+        ):
             tensor = tensor.numpy(force=True)
         else:
             xp, widen = torch, torch_kernel.widened
     else:
-        tensor = numeric_array(tensor)
+        tensor = dispatch.numeric_array(tensor)
     if tensor.ndim < 2 or not math.prod(tensor.shape):
         return None
 
-    tensor = xp.moveaxis(tensor, (batch_axis, unit_axis), (0, -1))
-    examples, units = tensor.shape[0], tensor.shape[-1]
+    examples, units = tensor.shape[batch_axis], tensor.shape[unit_axis]
     outputs = math.prod(tensor.shape) // units
-    width = max(1, _PIECE // outputs)
+    margin = SATURATED_MARGIN * (limits[1] - limits[0]) if limits else 0
+    bounds = limits and (limits[0] + margin, limits[1] - margin)
+    spread, active, at_limit = _scan_fast(tensor, batch_axis, unit_axis, bounds) or _scan(
+        xp, widen, xp.moveaxis(tensor, (batch_axis, unit_axis), (0, -1)), bounds
+    )
+    counted = examples if examples > 1 else 0
+    spread = spread * (counted * examples / (outputs * units))
+    return Units(outputs, active > 0, at_limit if limits else None, counted, spread)
+
+
+def _scan(xp: Any, widen: Any, tensor: Any, bounds: tuple[float, float] | None) -> tuple[Any, Any, Any]:
+    """The stdev across the batch, summed over positions; and per unit its activity and outputs at a limit."""
+    examples, units = tensor.shape[0], tensor.shape[-1]
+    width = max(1, _PIECE * units // math.prod(tensor.shape))
     active, at_limit, spread = [], [], 0.0
     with np.errstate(all="ignore"):
         for start in range(0, units, width):
             values = widen(tensor[..., start : start + width])
-            active.append(_per_unit((values != 0).any(0)) > 0)
-            if limits:
-                margin = SATURATED_MARGIN * (limits[1] - limits[0])
-                near = (values <= limits[0] + margin) | (values >= limits[1] - margin)
-                at_limit.append(_per_unit(near.sum(0)))
+            active.append(_per_unit((values != 0).any(0)))
+            if bounds:
+                at_limit.append(_per_unit(((values <= bounds[0]) | (values >= bounds[1])).sum(0)))
             centred = values - values.mean(0)
             centred *= centred
             spread = spread + xp.sqrt(centred.sum(0) / max(examples - 1, 1)).sum()
-        counted = examples if examples > 1 else 0
-        spread = spread * (counted * examples / (outputs * units))
-    return Units(
-        outputs, xp.concatenate(active), xp.concatenate(at_limit) if limits else None, counted, spread
-    )
+    return spread, xp.concatenate(active), xp.concatenate(at_limit) if bounds else None
+
+
+def _scan_fast(
+    tensor: Any, batch_axis: int, unit_axis: int, bounds: tuple[float, float] | None
+) -> tuple[Any, Any, Any] | None:
+    """`_scan` in one compiled pass. None where no back end takes this tensor."""
+    if is_torch(tensor):
+        from dashtrain.kernels import triton_kernel
+
+        if tensor.device.type != dispatch.TRITON_DEVICE or tensor.dtype not in triton_kernel.KINDS:
+            return None
+        backend = triton_kernel.backend_for(tensor.device)
+    elif tensor.dtype == np.float32:
+        backend = numba_kernel.NUMBA
+    else:
+        return None
+    if not ((loops := backend.get()) and (found := in_memory_order(tensor))):
+        return None
+    dense, order = found
+    batch_at, unit_at = order.index(batch_axis % tensor.ndim), order.index(unit_axis % tensor.ndim)
+    if unit_at < batch_at:
+        return None
+    values = dense.reshape(math.prod(dense.shape[:batch_at]), dense.shape[batch_at], -1)
+    run, units = math.prod(dense.shape[unit_at + 1 :]), dense.shape[unit_at]
+    try:
+        if is_torch(tensor):
+            return triton_kernel.scan_units(loops, values, run, units, bounds)
+        active, at_limit = np.zeros(units, np.int64), np.zeros(units, np.int64) if bounds else _NO_COUNTS
+        return loops.scan_units(values, run, *(bounds or (0.0, 0.0)), active, at_limit), active, at_limit
+    except Exception as error:
+        backend.fail(error)
+        return None
 
 
 def _per_unit(per_position: Any) -> Any:

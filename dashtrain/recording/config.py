@@ -91,6 +91,8 @@ class StatsConfig:
 
 def is_selected(stats: StatsConfig, name: str, layer: str) -> bool:
     """Whether `include` and `exclude` let a tensor through. A pattern may match its name or its layer."""
+    if not (stats.include or stats.exclude):
+        return True
     names = (name, layer, layer.partition("#")[0])
     return (not stats.include or _matches(names, stats.include)) and not _matches(names, stats.exclude or ())
 

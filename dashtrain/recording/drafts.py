@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dashtrain.kernels import Later, Summary, Units, Wanted, describe_units, summarize
+from dashtrain.kernels import Later, Launches, Summary, Units, Wanted, describe_units, summarize
 from dashtrain.names import storable
 from dashtrain.recording.config import StatsConfig, TensorConfig, is_selected
 from dashtrain.recording.faults import Faults
@@ -51,6 +51,7 @@ class Draft:
         self._tensors: dict[Kind, dict[str, _Tensor]] = {kind: {} for kind in KINDS}
         self._rates: dict[str, tuple[str, float | Later[float]]] = {}
         self._fields: dict[str, Any] = {}
+        self._launches = Launches()
 
     @property
     def size(self) -> int:
@@ -58,10 +59,16 @@ class Draft:
 
     @contextmanager
     def working(self, doing: str) -> Iterator[None]:
-        """Count the time as the report's cost, and keep any error away from the training loop."""
+        """Count the time as the report's cost, and keep any error away from the training loop.
+
+        Tensors are added inside this, and must not change before it ends.
+        """
         start = time.perf_counter()
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._launches.launch()
         except Exception as error:
             self._faults.failed(doing, error)
         finally:
@@ -103,7 +110,8 @@ class Draft:
                 return
             config: TensorConfig = getattr(self._stats, kind)
             bins = config.bins if config.histogram and not earlier else 0
-            summary = summarize(tensor, Wanted(bins, config.mean or config.stdev or config.mean_magnitude))
+            wanted = Wanted(bins, config.mean or config.stdev or config.mean_magnitude)
+            summary = summarize(tensor, wanted, self._launches)
             if kind == "activations":
                 found = describe_units(tensor, **units)
                 entry = tensors.setdefault(name, _Tensor(layer, (), []))
@@ -114,7 +122,7 @@ class Draft:
                 tensors[name] = entry
             if sample_of_parameter is not None:
                 entry.flags["sampled"] = 1
-                entry.sample_of_parameter = summarize(sample_of_parameter, Wanted(bins=0))
+                entry.sample_of_parameter = summarize(sample_of_parameter, Wanted(bins=0), self._launches)
             if any(placement.is_shard() for placement in getattr(whole, "placements", ())):
                 entry.flags["sharded"] = 1
         except Exception as error:

@@ -1,11 +1,9 @@
 """The boundary between dashtrain's troubles and the training job."""
 
-import sys
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from dashtrain.errors import DashtrainWarning
+from dashtrain.errors import warn
 
 MAX_WARNINGS = 50
 
@@ -22,11 +20,7 @@ class Faults:
         if cause in self._warned or len(self._warned) >= MAX_WARNINGS:
             return
         self._warned.add(cause)
-        try:
-            warnings.warn(f"dashtrain: {message}", DashtrainWarning, stacklevel=2)
-        except Exception:  # Under `-W error` a warning raises, and it must not end the job.
-            with suppress(Exception):
-                print(f"dashtrain: {message}", file=sys.stderr)
+        warn(message)
 
     def failed(self, doing: str, error: Exception, *, dropped: int = 1) -> None:
         """For an error that nothing expected. One cause met in many places still gives one warning."""

@@ -18,6 +18,7 @@ from dashtrain.recording.faults import Faults
 from dashtrain.recording.plain import plain
 from dashtrain.recording.progress import StepClock, Throughput
 from dashtrain.recording.schedule import Schedule
+from dashtrain.recording.snapshots import Arena
 from dashtrain.recording.system import SystemProbe
 from dashtrain.recording.trees import TreeModel
 from dashtrain.recording.values import as_number, as_time, as_whole, flattened
@@ -36,6 +37,7 @@ class Recorder:
         self.stats = stats
         self.faults = Faults()
         self.process = os.getpid()
+        self.arena = Arena()
         self.watching = False  # Whether something ends steps by itself, and describes the model.
         delivery = Delivery(path, origin.writer, self.faults)
         delivery.prepare()
@@ -98,11 +100,12 @@ class Recorder:
     def report(self, step: object, trees: Mapping[Kind, Any], learning_rates: Any) -> None:
         draft = self.draft(as_whole(step, "step"))
         began = time.perf_counter()
-        self._tree.measure(draft, trees, learning_rates)
-        if self.stats.model and not self.watching:
-            for facts in self._tree.news():
-                self.state(facts)
+        found = self._tree.find(trees, learning_rates)
         draft.cost += time.perf_counter() - began
+        with draft.working("measuring a report"):
+            self._tree.measure(draft, *found)
+            for facts in self._tree.news() if self.stats.model and not self.watching else ():
+                self.state(facts)
         self.clock.place((), draft.step)
         self.end_step(draft.step, draft)
 

@@ -55,31 +55,33 @@ class TreeModel:
         self._layers: dict[str, dict[str, tuple[int, ...]]] = {}
         self._changed = False
 
-    def measure(self, draft: Draft, trees: Mapping[Kind, Any], learning_rates: Any) -> None:
+    @staticmethod
+    def find(
+        trees: Mapping[Kind, Any], learning_rates: Any
+    ) -> tuple[dict[Kind, dict[str, Any]], dict[str, Any]]:
+        """The arrays by kind and name, and the rates by name. Raises `ArgumentError` for what is no tree."""
         found = {kind: dict(leaves(tree)) for kind, tree in trees.items() if tree is not None}
-        names: dict[str, str] = {}
         for kind, arrays in found.items():
             if not arrays and not isinstance(trees[kind], Mapping | list | tuple):
                 given = type(trees[kind]).__name__
                 raise ArgumentError(f"{kind} must be a mapping or a nested tree of arrays, not a {given}.")
+        if isinstance(learning_rates, Mapping | list | tuple):
+            return found, {name: as_number(rate) for name, rate in leaves(learning_rates)}
+        names = [name for kind in found if kind != "activations" for name in found[kind]]
+        return found, {} if learning_rates is None else dict.fromkeys(names, as_number(learning_rates))
+
+    def measure(self, draft: Draft, found: dict[Kind, dict[str, Any]], rates: dict[str, Any]) -> None:
+        for kind, arrays in found.items():
             for name, array in arrays.items():
                 if kind == "activations":
                     layer = name.partition(":")[0] or name
                     draft.add(kind, name, layer, array, unit_axis=_unit_axis(array))
                     self._note(layer, None, ())
                 else:
-                    layer = names[name] = _layer_of(name)
-                    draft.add(kind, name, layer, array)
-                    self._note(layer, name, tuple(map(int, getattr(array, "shape", ()))))
-        if learning_rates is None:
-            return
-        if isinstance(learning_rates, Mapping | list | tuple):
-            for name, rate in leaves(learning_rates):
-                draft.add_rate(name, _layer_of(name), as_number(rate))
-        else:
-            rate = as_number(learning_rates)
-            for name, layer in names.items():
-                draft.add_rate(name, layer, rate)
+                    draft.add(kind, name, _layer_of(name), array)
+                    self._note(_layer_of(name), name, tuple(map(int, getattr(array, "shape", ()))))
+        for name, rate in rates.items():
+            draft.add_rate(name, _layer_of(name), rate)
 
     def _note(self, layer: str, parameter: str | None, shape: tuple[int, ...]) -> None:
         self._changed |= layer not in self._layers

@@ -7,23 +7,58 @@ import numpy as np
 import pytest
 import torch
 
-from dashtrain.kernels import Wanted, describe_units, numpy_kernel, summarize, torch_kernel
+from dashtrain.kernels import (
+    Launches,
+    Wanted,
+    describe_units,
+    dispatch,
+    numba_kernel,
+    numpy_kernel,
+    summarize,
+    torch_kernel,
+    triton_kernel,
+)
 from tests.reference import as_float64, assert_histogram, assert_statistics
 
 ALL = Wanted()
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-@pytest.fixture(params=["numpy", *(f"torch-{device}" for device in DEVICES)])
-def measure(request, monkeypatch):
+@pytest.fixture(params=["numpy", "numba", "torch", "triton"])
+def backend(request, monkeypatch):
+    """Its name, once dispatch has been made to choose it."""
     monkeypatch.setattr(numpy_kernel, "BLOCK", 5000)  # So that small tensors cross blocks too.
     monkeypatch.setattr(torch_kernel, "_PIECE", 5000)
+    monkeypatch.setattr(triton_kernel, "CHUNK", 8192)
+    monkeypatch.setattr(triton_kernel, "TILE", 4096)
+    fast = triton_kernel.backend_for(DEVICE) if request.param in ("torch", "triton") else numba_kernel.NUMBA
+    if request.param in ("torch", "triton"):
+        monkeypatch.setattr(dispatch, "TRITON_DEVICE", DEVICE.type)
+    if request.param in ("numpy", "torch"):
+        monkeypatch.setattr(fast, "get", lambda: None)
+        yield request.param
+        return
+    pytest.importorskip(request.param)
+    assert fast.wait()
+    yield request.param
+    assert fast.get(), "it failed, and the plain kernel stood in"
 
+
+@pytest.fixture
+def measure(backend):
     def on_device(tensor, wanted=ALL):
-        values, zeros = torch_kernel.stored_values(tensor.to(request.param.removeprefix("torch-")))
+        values, zeros = torch_kernel.stored_values(placed(tensor, backend))
         return torch_kernel.summarize_tensor(values, wanted, implicit_zeros=zeros)()
 
-    return on_device if request.param != "numpy" else lambda tensor, wanted=ALL: summarize(tensor, wanted)()
+    return (
+        on_device
+        if backend == "torch"
+        else lambda tensor, wanted=ALL: summarize(placed(tensor, backend), wanted)()
+    )
+
+
+def placed(tensor, backend):
+    return tensor.to(DEVICE) if backend in ("torch", "triton") else tensor
 
 
 def check(summary, tensor):
@@ -37,7 +72,8 @@ def check(summary, tensor):
 def random_tensor(seed):
     random = np.random.default_rng(seed)
     shape = random.integers(1, 30, random.integers(1, 4))
-    dtype = [torch.float32, torch.float64, torch.float16, torch.bfloat16][random.integers(4)]
+    shape[0] += 20_000 // shape[1:].prod() * (seed % 3 == 0)
+    dtype = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16][random.integers(5)]
     values = [
         random.normal(size=shape),
         random.standard_cauchy(size=shape),
@@ -45,7 +81,9 @@ def random_tensor(seed):
         np.maximum(random.normal(size=shape), 0),
         1e6 + random.normal(size=shape),
         -random.exponential(size=shape),
-    ][random.integers(6)] * random.choice([1, 1, 1e-30, 1e30, 1e-200, 1e200, 1e-41])
+        np.where(random.random(shape) < 0.001, -1, 1e3),
+        np.sort(random.normal(size=shape), 0) + 1,
+    ][random.integers(8)] * random.choice([1, 1, 1, 1, 1e-14, 1e14, 1e-30, 1e30, 1e-200, 1e200, 1e-41])
     if random.random() < 0.3:
         values[random.random(shape) < 0.1] = random.choice([np.nan, np.inf, -np.inf])
     tensor = torch.tensor(values).to(dtype)
@@ -77,12 +115,35 @@ def test_random_tensors_match_float64(measure):
         torch.arange(8.0).to(torch.float8_e4m3fn),
         torch.arange(24_000.0).view(2, 3, 50, 80).to(memory_format=torch.channels_last),
         torch.arange(5.0).expand(4000, 5),
+        torch.arange(30_000.0)[7::3],
+        torch.cat([torch.full((3000,), math.nan), 1e6 + torch.arange(9000.0) % 3]),
+        torch.tensor([-3e38, 3e38, 0, -0.0]).repeat(2000),
         torch.sparse_coo_tensor([[1, 5, 1]], [[1.0, 2], [3, 4], [5, 6]], (50, 2), check_invariants=True),
     ],
     ids=lambda tensor: f"{tensor.dtype}{list(tensor.shape)}",
 )
 def test_awkward_tensors_match_float64(measure, tensor):
     check(measure(tensor), tensor)
+
+
+@pytest.mark.parametrize("bins", [3, 20, 63, 127])
+def test_a_lone_value_beside_an_edge_falls_on_its_own_side(measure, bins):
+    random = np.random.default_rng(bins)
+    low, high = np.float32(-0.37), np.float32(1.91)
+    edges = np.linspace(float(low), float(high), bins + 1)
+    blocks = np.full((60, 2048), (edges[0] + edges[1]) / 2, np.float32)
+    beside = random.choice(edges[1:-1], 60).astype(np.float32)
+    blocks[:, 5] = (beside.view(np.int32) + random.integers(-3, 4, 60, np.int32)).view(np.float32)
+    blocks[0, :2] = low, high
+    check(measure(torch.from_numpy(blocks), Wanted(bins)), blocks)
+
+
+def test_tensors_launched_together_keep_their_own_results(backend):
+    tensors, launches = [random_tensor(seed) for seed in range(40)], Launches()
+    results = [summarize(placed(tensor, backend), ALL, launches) for tensor in tensors]
+    launches.launch()
+    for result, tensor in zip(results, tensors, strict=True):
+        check(result(), tensor)
 
 
 def test_an_empty_tensor_has_no_data():
@@ -116,14 +177,33 @@ def test_pooled_summaries_equal_the_summary_of_both():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_units_are_counted_per_channel(dtype, monkeypatch):
+def test_units_are_counted_per_channel(dtype, backend, monkeypatch):
     monkeypatch.setattr("dashtrain.kernels.units._PIECE", 100)
     tensor = (0.25 + torch.rand(6, 5, 3, 3, generator=torch.Generator().manual_seed(0)) / 2).to(dtype)
     tensor[:, 1], tensor[:, 3] = 0, 0.99
-    found = describe_units(tensor, unit_axis=1, limits=(0, 1)).statistics()()
+    found = describe_units(placed(tensor, backend), unit_axis=1, limits=(0, 1)).statistics()()
     assert found == pytest.approx(
         {"batch_stdev": tensor.double().std(0).mean().item(), "dead": 0.2, "saturated": 0.4}
     )
+
+
+def test_random_units_match_float64(backend):
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        shape = random.integers(2, [6, 40, 30, 3][: random.integers(2, 5)])
+        unit_axis, batch_axis = [(-1, 0), (1, 0), (-1, len(shape) > 2)][seed % 3]
+        values = np.moveaxis(random.random(shape, np.float32), (batch_axis, unit_axis), (0, -1))
+        dead, stuck = random.random((2, values.shape[-1])) < 0.3
+        values[..., stuck], values[..., dead] = 0.999, 0
+        tensor = torch.from_numpy(np.moveaxis(values, (0, -1), (batch_axis, unit_axis)))
+        if tensor.dim() == 4 and seed % 2:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        axes = {"unit_axis": unit_axis, "batch_axis": int(batch_axis)}
+        found = describe_units(placed(tensor, backend), **axes, limits=(0, 1)).statistics()()
+        spread = values.astype(float).std(0, ddof=1).mean()
+        assert found == pytest.approx(
+            {"batch_stdev": spread, "dead": dead.mean(), "saturated": (dead | stuck).mean()}
+        )
 
 
 def test_a_unit_is_dead_only_if_it_is_in_every_micro_batch():

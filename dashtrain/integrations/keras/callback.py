@@ -60,9 +60,7 @@ class DashtrainCallback(SessionCallback, keras.callbacks.Callback):  # type: ign
         coming = range(self._step, self._step + self._model.steps_per_execution)
         if self._measurement is None and any(map(recorder.schedule.due, coming)):
             self._absent = find_absences(self._model)
-            self._measurement = Measurement(
-                self.model, recorder.draft(self._step), recorder.stats, self._absent
-            )
+            self._measurement = Measurement(self.model, recorder.draft(self._step), recorder, self._absent)
 
     @guarded
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

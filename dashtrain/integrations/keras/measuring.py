@@ -9,6 +9,7 @@ from dashtrain.integrations.keras.structure import Structure
 from dashtrain.kernels import is_torch
 from dashtrain.recording.config import StatsConfig
 from dashtrain.recording.drafts import Draft
+from dashtrain.recording.recorder import Recorder
 from dashtrain.recording.snapshots import Named, Snapshot
 from dashtrain.records import Kind
 
@@ -39,8 +40,8 @@ def add_parameters(structure: Structure, draft: Draft) -> None:
 class Measurement:
     """Made before a step's first batch. Nothing here raises."""
 
-    def __init__(self, model: Any, draft: Draft, stats: StatsConfig, absent: dict[Kind, str | None]) -> None:
-        self.draft = draft
+    def __init__(self, model: Any, draft: Draft, recorder: Recorder, absent: dict[Kind, str | None]) -> None:
+        self.draft, stats = draft, recorder.stats
         self._absent = absent
         self._snapshot: Snapshot | None = None
         self._stop_watching: Callable[[], None] = lambda: None
@@ -55,7 +56,7 @@ class Measurement:
                 for each in moving
                 if draft.wants("updates", each.name, each.layer) and not absent["updates"]
             ]
-            self._snapshot = Snapshot(wanted, stats, _values)
+            self._snapshot = Snapshot(wanted, stats, recorder.arena, _values)
             if stats.activations and not absent["activations"]:
                 from dashtrain.integrations.keras.on_torch import watch_forward
 

@@ -1,0 +1,84 @@
+"""A whole job with the default settings, against the same job without dashtrain.
+
+Three processes take turns of a tenth of a second, so that all meet the same machine: one watched, and two
+plain ones whose difference shows the noise. Everything from `import dashtrain` to `finish` is counted.
+"""
+
+import multiprocessing
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.measuring import arguments, show
+from benchmarks.models import job
+
+TURN_SECONDS = 0.1
+
+
+def train(name: str, store: Path | None, pipe: Connection) -> None:
+    """Answers each number of steps with the wall time so far; 0 ends the job."""
+    model, batch = job(name)
+    optimizer, session = torch.optim.Adam(model.parameters(), 1e-4), None
+    pipe.send(0.0)
+    steps, wall, cpu = pipe.recv(), 0.0, time.process_time()
+    start = time.perf_counter()
+    if store:
+        import dashtrain
+
+        session = dashtrain.watch(model, optimizer, store=store)
+    while steps:
+        for _ in range(steps):
+            loss = torch.nn.functional.cross_entropy(model(batch), torch.randint(10, (len(batch),)))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if session:
+                session.log(loss=loss)
+        wall += time.perf_counter() - start
+        pipe.send(wall)
+        steps, start = pipe.recv(), time.perf_counter()
+    if session:
+        session.finish()
+    pipe.send((wall + time.perf_counter() - start, time.process_time() - cpu))
+
+
+def compare(name: str, seconds: float, folder: Path) -> None:
+    import dashtrain
+
+    context, store = multiprocessing.get_context("spawn"), folder / f"{name}.db"
+    pipes: list[Any] = []
+    for target in (None, store, None):
+        ours, theirs = context.Pipe()
+        context.Process(target=train, args=(name, target, theirs)).start()
+        ours.recv()
+        pipes.append(ours)
+
+    def turn(steps: int) -> list[Any]:
+        return [pipe.send(steps) or pipe.recv() for pipe in pipes]
+
+    done, elapsed = 1, turn(1)[0]
+    while elapsed < seconds:
+        steps = max(1, round(TURN_SECONDS * done / elapsed))
+        done, elapsed = done + steps, turn(steps)[0]
+    plain, watched, again = turn(0)
+    reader = dashtrain.read(store)
+    reports = reader.reports(reader.sessions()["id"][0])
+    title = f"{name}, {plain[0] / done * 1e3:.3g} ms a step, {seconds:g} s"
+    for index, clock in enumerate(("wall time", "CPU time of all threads")):
+        show(f"{title}: {clock}", 100 * (2 * watched[index] / (plain[index] + again[index]) - 1), "% more")
+    show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain[0], "% of the time")
+    show(f"{title}: the two plain jobs differ by", 100 * abs(plain[0] / again[0] - 1), "%")
+
+
+def main() -> None:
+    scale, folder = arguments()
+    cases = {"transformer": 120.0} if scale > 1 else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
+    for name, seconds in cases.items():
+        compare(name, seconds, folder)
+
+
+if __name__ == "__main__":
+    main()
