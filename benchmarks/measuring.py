@@ -1,5 +1,6 @@
 """What the benchmarks share: their arguments, timing, and printing."""
 
+import resource
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -33,3 +34,9 @@ def show(what: str, value: float, unit: str = "") -> None:
 
 def bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e6 / 1024
+    )

@@ -5,11 +5,13 @@ plain ones whose difference shows the noise. Everything from `import dashtrain` 
 """
 
 import multiprocessing
+import os
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.measuring import arguments, show
@@ -60,21 +62,29 @@ def compare(name: str, seconds: float, folder: Path) -> None:
         return [pipe.send(steps) or pipe.recv() for pipe in pipes]
 
     done, elapsed = 1, turn(1)[0]
+    history = []
     while elapsed < seconds:
         steps = max(1, round(TURN_SECONDS * done / elapsed))
-        done, elapsed = done + steps, turn(steps)[0]
+        history.append(turn(steps))
+        done, elapsed = done + steps, history[-1][0]
+    late = np.subtract(history[-1], history[len(history) // 2])
     plain, watched, again = turn(0)
     reader = dashtrain.read(store)
     reports = reader.reports(reader.sessions()["id"][0])
     title = f"{name}, {plain[0] / done * 1e3:.3g} ms a step, {seconds:g} s"
     for index, clock in enumerate(("wall time", "CPU time of all threads")):
         show(f"{title}: {clock}", 100 * (2 * watched[index] / (plain[index] + again[index]) - 1), "% more")
+    show(f"{title}: wall time, second half", 100 * (2 * late[1] / (late[0] + late[2]) - 1), "% more")
     show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain[0], "% of the time")
     show(f"{title}: the two plain jobs differ by", 100 * abs(plain[0] / again[0] - 1), "%")
 
 
 def main() -> None:
     scale, folder = arguments()
+    # Whether the allocator hands memory back after each step differs by chance, and by more than is measured.
+    os.environ.update(
+        MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25), PYTHONHASHSEED="0"
+    )
     cases = {"transformer": 120.0} if scale > 1 else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
     for name, seconds in cases.items():
         compare(name, seconds, folder)

@@ -43,7 +43,7 @@ def main() -> None:
         return lambda: opened[name].histograms(next(steps), model)
 
     def without_numba() -> None:
-        with mock.patch.object(NUMBA, "get", lambda: None):
+        with mock.patch.object(NUMBA, "get", lambda *_: None):
             report("dashtrain")()
 
     works: dict[str, Callable[[], object]] = {name: report(name) for name in opened}

@@ -78,7 +78,7 @@ class Report(msgspec.Struct, frozen=True, tag="report"):
 class Points(msgspec.Struct, frozen=True, tag="points"):
     """Values of one series. The steps of a system series are epoch milliseconds."""
 
-    family: Literal["scalar", "system"]
+    family: Literal["scalar", "system", "rate"]
     name: str
     steps: list[int] = []
     times: list[float] = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dashtrain.analysis.sampling import Extremes, Sampling, spread_evenly
+from dashtrain.analysis.sampling import Extremes, Sampling
 from dashtrain.records import KINDS, MAX_STEP, Bins, Floats, Integers, Kind, TableKind, Vertex
 from dashtrain.store.curves import StepRange
 from dashtrain.store.histories import History
@@ -26,10 +26,10 @@ def read_layer(data: WorkerData, vertex: Vertex, sampling: Sampling) -> dict[Tab
     """A parameter belongs to a layer by ownership, never by the look of its name."""
     owned = set(vertex.parameters)
 
-    def is_output(name: str, layer: str) -> bool:
+    def is_output(name: str, layer: str, shape: object) -> bool:
         return layer == vertex.name
 
-    def is_owned(name: str, layer: str) -> bool:
+    def is_owned(name: str, layer: str, shape: object) -> bool:
         return name in owned
 
     return {
@@ -55,8 +55,8 @@ def read_histogram_history(
     data: WorkerData, kind: Kind, name: str, within: StepRange
 ) -> HistogramHistory | None:
     """Evenly spread reports. The axis spans their usual range, so a wild one does not flatten the rest."""
-    steps = spread_evenly(data.list_steps([kind], within=within), _HISTOGRAM_COLUMNS)
-    found = [each for step in steps.tolist() if (each := data.read_histogram(kind, name, step))]
+    steps = data.list_spread_steps(kind, _HISTOGRAM_COLUMNS, within)
+    found = [each for step in steps if (each := data.read_histogram(kind, name, step))]
     if not found:
         return None
     bounds = np.array([(bins.low, bins.high) for _, bins in found]).clip(-1e300, 1e300)
@@ -83,10 +83,7 @@ def read_nearest_histogram(
     data: WorkerData, kind: Kind, name: str, step: int | None
 ) -> tuple[int, Bins] | None:
     """Of the report nearest to `step`, or the latest."""
-    steps = data.list_steps([kind]) if step is not None else None
-    if step is None or steps is None or not len(steps):
-        return data.read_histogram(kind, name)
-    return data.read_histogram(kind, name, int(steps[np.abs(steps - step).argmin()]))
+    return data.read_histogram(kind, name, None if step is None else data.find_nearest_step(kind, step))
 
 
 @dataclass(frozen=True)

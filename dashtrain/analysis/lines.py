@@ -31,6 +31,8 @@ class Lines:
 
     def take(self, indices: Sequence[int]) -> "Lines":
         chosen = list(indices)
+        if chosen == list(range(len(self.names))):
+            return self
         names, layers = [self.names[i] for i in chosen], [self.layers[i] for i in chosen]
         return Lines(
             self.steps, names, layers, self.values[:, chosen], self.nonfinite[:, chosen], self.reduced
@@ -56,12 +58,18 @@ def standouts(lines: Lines, count: int) -> list[int]:
     """The tensors that go highest and lowest against the others, and the first to become non-finite."""
     logs = logarithms(lines.values)
     seen = ~np.isnan(logs).all(1)
-    distance = logs[seen] - np.nanmedian(logs[seen], 1, keepdims=True)
+    distance = logs[seen] - _medians(logs[seen])
     highest = np.argsort(-np.fmax.reduce(distance, 0, initial=-np.inf), kind="stable")
     lowest = np.argsort(np.fmin.reduce(distance, 0, initial=np.inf), kind="stable")
     broken = np.argwhere(lines.nonfinite)[:1, 1]
     ranked = [*broken.tolist(), *np.column_stack([highest, lowest]).ravel().tolist()]
     return sorted(list(dict.fromkeys(ranked))[:count])
+
+
+def _medians(rows: Floats) -> Floats:
+    """The lower median of each row's numbers, as a column. `nanmedian` is slow on many short rows."""
+    middle = ((~np.isnan(rows)).sum(1, keepdims=True) - 1) // 2
+    return np.take_along_axis(np.sort(rows, 1), middle, 1)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ import numpy as np
 
 from dashtrain.analysis.lines import Lines
 from dashtrain.analysis.sampling import Extremes, Sampling
-from dashtrain.records import Graph
-from dashtrain.store.curves import Curve, reduce_points
-from dashtrain.store.histories import History
+from dashtrain.records import Graph, Kind
+from dashtrain.store.curves import Curve
 from dashtrain.store.sessions import SessionRow
 from dashtrain.store.worker_data import WorkerData
 
@@ -29,22 +28,18 @@ def read_trends(
 ) -> Trends:
     order = {vertex.name: index for index, vertex in enumerate(graph.vertices)}
 
-    def weights(history: History, column: str) -> Lines:
-        layout = history.layout
-        chosen = [index for index, shape in enumerate(layout.shapes) if len(shape) > 1]
-        if all_if_no_weights and not chosen:
-            chosen = list(range(len(layout.names)))
-        chosen.sort(key=lambda index: order.get(layout.layers[index], len(order)))
-        return Lines.of(history, column).take(chosen).recorded()
+    def weights(kind: Kind, columns: list[str]) -> list[Lines]:
+        history = sampling.history(data, kind, [*columns, "nonfinite"], lambda _, __, shape: len(shape) > 1)
+        if all_if_no_weights and not history.layout.names:
+            history = sampling.history(data, kind, [*columns, "nonfinite"])
+        layers = history.layout.layers
+        ordered = sorted(range(len(layers)), key=lambda index: order.get(layers[index], len(order)))
+        return [Lines.of(history, column).take(ordered).recorded() for column in columns]
 
-    updates = sampling.history(data, "updates", ["ratio", "stdev", "nonfinite"])
-    gradients = sampling.history(data, "gradients", ["stdev", "nonfinite"])
+    ratios, updates = weights("updates", ["ratio", "stdev"])
     activations = sampling.history(data, "activations", ["stdev", "nonfinite"])
     return Trends(
-        weights(updates, "ratio"),
-        weights(gradients, "stdev"),
-        weights(updates, "stdev"),
-        Lines.of(activations, "stdev").recorded(),
+        ratios, weights("gradients", ["stdev"])[0], updates, Lines.of(activations, "stdev").recorded()
     )
 
 
@@ -79,12 +74,11 @@ def read_performance(session: SessionRow, data: WorkerData) -> Performance:
 
 def read_throughput(data: WorkerData, sampling: Extremes) -> tuple[str, Curve]:
     """Examples a second if they are known, else steps a second; with the column's name."""
-    column = "steps_per_second" if data.read_latest("examples_per_second") is None else "examples_per_second"
-    rows = np.array(data.read_reports(["step", column]), np.float64).reshape(-1, 2)
-    rows = rows[~np.isnan(rows[:, 1])]
-    first, last = np.searchsorted(rows[:, 0], sampling.within)
-    rows = rows[max(first - 1, 0) : last + 1]
-    return column, reduce_points(rows[:, 0].astype(np.int64), rows[:, 1], sampling.buckets)
+    for name in ("examples_per_second", "steps_per_second"):
+        curve = data.read_curve("rate", name, buckets=sampling.buckets, within=sampling.within)
+        if len(curve.steps):
+            break
+    return name, curve
 
 
 def first_nonfinite(curve: Curve) -> tuple[int, float] | None:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from dashtrain.records import Integers, TableKind
 from dashtrain.store.curves import ALL_STEPS, Curve, StepRange, reduce_points
 from dashtrain.store.histories import History, TensorFilter
@@ -59,10 +57,3 @@ def loss_at_reports(data: WorkerData, most: int) -> Curve:
         buckets = buckets * 7 // 8
         reduced = reduce_points(curve.steps, curve.values, buckets)
     return reduced
-
-
-def spread_evenly(steps: Integers, most: int) -> Integers:
-    """Those nearest to an even grid, with the first and the last."""
-    if len(steps) <= most:
-        return steps
-    return steps[np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], most)))]

@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from dashtrain.capture.compiling import uncompiled
 from dashtrain.recording.recorder import Recorder
 
+_FEW = 4  # Parameters: two layers, which have no middle.
+
 
 class BackwardTap:
     """Calls back once per backward pass: during it, or with `at_end` when all gradients are there."""
@@ -25,13 +27,16 @@ class BackwardTap:
         self._recorder = recorder
         self._callback = callback
         self._handles: list[RemovableHandle] = []
-        self._hooked: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._hooked: list[weakref.ref[torch.Tensor]] = []
         self._task = -1
 
     @property
     def is_stale(self) -> bool:
         """Whether the hooked parameters were frozen, replaced or left out of the last pass."""
-        return not self.fired or not all(each.requires_grad for each in self._hooked.values())
+        for hooked in self._hooked:
+            if (parameter := hooked()) is None or not parameter.requires_grad:
+                return True
+        return not self.fired
 
     def attach(self, parameters: Sequence[torch.Tensor]) -> None:
         """To the first, the middle and the last that get a gradient. A hook on each would slow every step."""
@@ -39,9 +44,10 @@ class BackwardTap:
         usable = [each for each in parameters if not is_lazy(each) and each.requires_grad and each.is_leaf]
         live = [each for each in usable if each.grad is not None] or usable
         hook = uncompiled(self._on_gradient)
-        for parameter in {id(live[at]): live[at] for at in (0, len(live) // 2, -1) if live}.values():
+        places = (0, len(live) // 2, -1) if len(live) > _FEW else (0, -1)
+        for parameter in {id(live[at]): live[at] for at in places if live}.values():
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
-            self._hooked[id(parameter)] = parameter
+            self._hooked.append(weakref.ref(parameter))
 
     def remove(self) -> None:
         self._hooked.clear()

@@ -68,8 +68,7 @@ class Watcher:
         self._clock.driven, self._backward.at_end = bool(self._taps), not self._taps
         self._recorder.explain_absence("updates", None if self._taps else "no_optimizer")
         if any(getattr(self._recorder.stats, kind) for kind in KINDS):
-            for tensor in {tensor.device: tensor for _, _, tensor in self._parameters()}.values():
-                prepare(tensor)
+            prepare([tensor for _, _, tensor in self._parameters()])
         self._attach_backward()
         self._describe_models()
         self._prepare()
@@ -129,7 +128,10 @@ class Watcher:
         return self._draft
 
     def _counting_tap(self) -> StepTap | None:
-        return next((tap for tap in self._taps if tap.optimizer() is not None), None)
+        for tap in self._taps:
+            if tap.optimizer() is not None:
+                return tap
+        return None
 
     def _parameters(self) -> list[Named]:
         for log in self._forward.logs:
@@ -147,7 +149,8 @@ class Watcher:
             self._backward.attach([tensor for _, _, tensor in self._parameters()])
 
     def _on_backward(self) -> None:
-        self.catch_up()
+        if self._scaler:
+            self.catch_up()
         if self._draft:
             self._forward.end_passes()
         if self._taps:
@@ -160,6 +163,8 @@ class Watcher:
         self._end_step()
 
     def _before_step(self, tap: StepTap, optimizer: Optimizer) -> Callable[[], None] | None:
+        if self._draft is None and self._scaler is None and len(self._taps) == 1:
+            return None  # Nearly every step ends here.
         self.catch_up()
         counts = tap is self._counting_tap()
         self._measuring.pop(tap, None)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from dashtrain.kernels.numpy_kernel import Block, as_block
 from dashtrain.kernels.summary import Summary, Wanted
 
 TRITON_DEVICE = "cuda"
+_REPORTS_AHEAD = 30
 
 
 class Launches:
@@ -66,14 +67,13 @@ def summarize(tensor: Any, wanted: Wanted, launches: Launches | None = None) -> 
     return _summarize_on_host(array, wanted, zeros, as_block, array.dtype == np.float32)
 
 
-def prepare(tensor: Any) -> None:
-    """Start loading the fast back end for tensors like this one."""
-    if not is_torch(tensor) or tensor.is_cpu:
-        numba_kernel.NUMBA.get()
-    elif tensor.device.type == TRITON_DEVICE:
-        from dashtrain.kernels.triton_kernel import backend_for
+def prepare(parameters: Sequence[Any]) -> None:
+    """Start loading the fast back ends that reports on these torch tensors will want."""
+    from dashtrain.kernels.triton_kernel import backend_for
 
-        backend_for(tensor.device).get()
+    numba_kernel.NUMBA.get(_REPORTS_AHEAD * sum(each.numel() for each in parameters if each.is_cpu))
+    for device in {each.device for each in parameters if each.device.type == TRITON_DEVICE}:
+        backend_for(device).get()
 
 
 def numeric_array(value: Any) -> Any:
@@ -96,7 +96,7 @@ def _summarize_on_host(
             return (array,)
         return map(convert, pieces(array, numpy_kernel.BLOCK))
 
-    if is_narrow and not zeros and (loops := numba_kernel.NUMBA.get()):
+    if is_narrow and not zeros and (loops := numba_kernel.NUMBA.get(math.prod(array.shape))):
         try:
             summary = numba_kernel.summarize_blocks(loops, blocks, math.prod(array.shape), wanted)
             return lambda: summary

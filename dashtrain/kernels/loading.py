@@ -15,12 +15,13 @@ _WAIT_SECONDS = 20.0
 class Backend:
     """`load` imports and compiles, and returns what `get` then gives. Until then a plain kernel serves."""
 
-    def __init__(self, package: str, load: Callable[["Backend"], Any]) -> None:
+    def __init__(self, package: str, load: Callable[["Backend"], Any], *, worthwhile: int = 0) -> None:
         # Held while the loader is inside the package. A process that forks then leaves its child with locks
         # that nobody will release, and one that exits then may crash.
         self.busy = threading.Lock()
         self._package = package
         self._load = load
+        self._until_worthwhile = worthwhile
         self._loaded: Any = None
         self._thread: threading.Thread | None = None
         self._has_failed = self._is_paused = False
@@ -30,16 +31,20 @@ class Backend:
                 before=self._pause, after_in_parent=self._resume, after_in_child=self._restart
             )
 
-    def get(self) -> Any:
-        """None while it loads, if it is not installed, or after a failure. Never waits."""
-        if self._thread is None:
+    def get(self, elements: int = 0) -> Any:
+        """None while it loads, if it is not installed, or after a failure. Never waits.
+
+        Loading starts once it has been asked for `worthwhile` elements in all.
+        """
+        self._until_worthwhile -= elements
+        if self._thread is None and self._until_worthwhile <= 0:
             self._thread = threading.Thread(target=self._run, name=f"dashtrain-{self._package}", daemon=True)
             self._thread.start()
         return self._loaded
 
     def wait(self) -> Any:
         """For tests and benchmarks."""
-        self.get()
+        self.get(max(self._until_worthwhile, 0))
         assert self._thread
         self._thread.join()
         return self._loaded

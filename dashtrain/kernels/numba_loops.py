@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import njit, types
+from numba.extending import intrinsic
 
 _BLOCK = 2048  # Values at a time: they stay in the first-level cache between loops.
 _LANES = 64
@@ -115,13 +117,33 @@ def _place(block: Any, words: Any, low: Any, scale: Any, doubt: int) -> bool:
     return bool(nearest > 2 * doubt)
 
 
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    """A hint, so any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(hint, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.intp), generate
+
+
 @njit(**_OPTIONS)
-def _tally(places: Any, lanes: Any) -> None:
-    """Count a block's places into one byte-wide counter per bin and lane."""
+def _tally(places: Any, lanes: Any, coming: int) -> None:
+    """Count a block's places into one byte-wide counter per bin and lane.
+
+    Meanwhile the block at the address `coming` is fetched, since memory would otherwise be idle.
+    """
     least, most = u8(255), u8(0)
     for index in range(_BLOCK):
         least, most = min(least, places[index]), max(most, places[index])
+    end, share = coming + 4 * _BLOCK, 4 * _BLOCK // (most - least + 1) + 64
     for place in range(least, min(most + 1, len(lanes))):
+        for line in range(coming, min(coming + share, end), 64):
+            _prefetch(line)  # type: ignore[call-arg]  # Numba supplies the first.
+        coming += share
         wanted, row = u8(place), lanes[place]
         for lane in range(_LANES):
             count = row[lane]
@@ -150,7 +172,7 @@ def count_bins(values: Any, low: float, high: float, all_finite: bool, counts: A
     for start in range(0, len(values), _BLOCK):
         block = values[start : start + _BLOCK]
         if may_scale and len(block) == _BLOCK and _place(block, words, f32(low), scale, doubt):
-            _tally(places, lanes)
+            _tally(places, lanes, np.intp(block.ctypes.data) + 4 * _BLOCK)
         else:
             _count_exactly(block, limits, counts)
         # A byte holds the counts of seven blocks.

@@ -15,6 +15,7 @@ BLOCK = 65_536
 # One comparison per edge beats a sort, unless the block is small or the edges are many.
 _SORT_UNDER_ELEMENTS = 4096
 _SORT_OVER_EDGES = 40
+_ROW = 256
 
 Block = NDArray[np.floating[Any]]
 
@@ -93,8 +94,17 @@ class _Sums:
         self.shift = min(max(0.0, low), high) / self.unit
         self.mixed_signs = low < 0 < high
         self.total = self.squares = self.magnitudes = 0.0
+        self._fits_float32 = not self.shift and 1e-12 < size < 1e15
 
     def add(self, block: Block) -> None:
+        if self._fits_float32 and block.dtype == np.float32 and not block.size % _ROW:
+            # Short sums in float32 will do, unless the mean cancels much of the squares.
+            rows = block.reshape(-1, _ROW)
+            total, squares = _summed("ij->i", rows), _summed("ij,ij->i", rows, rows)
+            if 2 * total * total <= squares * block.size:
+                self.total, self.squares = self.total + total, self.squares + squares
+                self.magnitudes += _summed("ij->i", np.abs(rows)) if self.mixed_signs else 0
+                return
         values = block.astype(np.float64)
         if self.unit != 1:
             values /= self.unit
@@ -111,10 +121,19 @@ class _Sums:
         return moments(self.total, self.squares, magnitudes, count=count, shift=self.shift, unit=self.unit)
 
 
+def _summed(subscripts: str, *rows: Block) -> float:
+    return float(np.einsum(subscripts, *rows).sum(dtype=np.float64))
+
+
 def _count_below(block: Block, edges: Floats) -> Integers:
     """How many values lie below each edge, exactly as a float64 comparison would say."""
     limits = edges.astype(block.dtype)
     np.nextafter(limits, np.inf, out=limits, where=limits < edges)
     if block.size < _SORT_UNDER_ELEMENTS or len(edges) > _SORT_OVER_EDGES:
         return np.sort(block).searchsorted(limits)
-    return np.array([np.count_nonzero(block < limit) for limit in limits], np.int64)
+    first, last = limits.searchsorted([block.min(), block.max()], "right")
+    below, flags = np.full(len(limits), block.size), np.empty(block.size, bool)
+    below[:first] = 0
+    for index in range(first, last):
+        below[index] = np.count_nonzero(np.less(block, limits[index], out=flags))
+    return below

@@ -21,7 +21,7 @@ from dashtrain.recording.schedule import Schedule
 from dashtrain.recording.snapshots import Arena
 from dashtrain.recording.system import SystemProbe
 from dashtrain.recording.trees import TreeModel
-from dashtrain.recording.values import as_number, as_time, as_whole, flattened
+from dashtrain.recording.values import MAX_DEPTH, as_number, as_time, as_whole
 from dashtrain.recording.writer import Writer
 from dashtrain.records import KINDS, Facts, Kind, Origin, Report
 from dashtrain.store.connection import reading
@@ -72,17 +72,29 @@ class Recorder:
         explicit = None if step is None else as_whole(step, "step")
         seconds = time.time() if at is None else as_time(at)
         numbers: dict[str, float | Later[float]] = {}
-        for key, value in flattened(values):
-            try:
-                name = self._names.get(key) or self._admit(key)
-                numbers[name] = value if type(value) is float else as_number(value)
-            except (ArgumentError, OverflowError) as error:
-                cause = key if key in self._names else "names"
-                self.faults.warn(f"log {cause}", f"{key[:80]!r} was not logged: {error}.", dropped=1)
+        self._read_numbers(values, "", numbers, 0)
         if numbers:
             place = self.clock.place(numbers, explicit)
             for name, number in numbers.items():
                 self.writer.put_value((name, place, seconds, number, explicit is None))
+
+    def _read_numbers(
+        self, values: Mapping[Any, Any], prefix: str, numbers: dict[str, float | Later[float]], depth: int
+    ) -> None:
+        """Nested mappings become `a/b`."""
+        for given, value in values.items():
+            key = given if type(given) is str and not prefix else f"{prefix}{given}"
+            try:
+                if type(value) is float:
+                    numbers[self._names.get(key) or self._admit(key)] = value
+                elif hasattr(value, "keys") and isinstance(value, Mapping) and depth < MAX_DEPTH:
+                    self._read_numbers(value, f"{key}/", numbers, depth + 1)
+                else:
+                    name = self._names.get(key) or self._admit(key)
+                    numbers[name] = as_number(value)
+            except (ArgumentError, OverflowError) as error:
+                cause = key if key in self._names else "names"
+                self.faults.warn(f"log {cause}", f"{key[:80]!r} was not logged: {error}.", dropped=1)
 
     def _admit(self, key: str) -> str:
         if not 0 < len(key) <= MAX_NAME_LENGTH:

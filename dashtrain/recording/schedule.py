@@ -10,6 +10,7 @@ from dashtrain.recording.config import StatsConfig
 SHORTEST_INTERVAL = 10
 ALLOWANCE_SECONDS = 2.0  # Of reporting, before the overhead budget applies. It keeps a short job dense.
 STEPS_PER_INTERVAL = 1000
+_REPORT_SHARE = 0.7  # Of the overhead. The rest is for logging, the hooks on every step, and the writer.
 
 
 class Schedule:
@@ -20,6 +21,7 @@ class Schedule:
         self._overhead = stats.overhead
         self._first_step = first_step
         self._clock = clock
+        self._began = clock()
         self._interval = SHORTEST_INTERVAL
         self._spent = 0.0
         self._last: tuple[int, float, float] | None = None  # The step, the time, and what was spent by then.
@@ -52,7 +54,9 @@ class Schedule:
         self._last = step, now, self._spent
         if self._costs and self._spent > ALLOWANCE_SECONDS:
             # Medians, so that one pause for validation or one slow report does not set the pace.
-            affordable = self._overhead * statistics.median_low(self._step_times)
+            affordable = self._overhead * _REPORT_SHARE * statistics.median_low(self._step_times)
+            if self._spent > self._overhead * _REPORT_SHARE * (now - self._began):
+                affordable /= 2  # Until the allowance has been paid back.
             self._interval = SHORTEST_INTERVAL
             while statistics.median_low(self._costs) > affordable * self._interval:
                 self._interval *= 2

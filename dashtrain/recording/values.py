@@ -1,7 +1,6 @@
 """Turning what users log into numbers."""
 
 import math
-from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -13,15 +12,6 @@ from dashtrain.kernels import Later, is_torch
 from dashtrain.records import MAX_STEP
 
 MAX_DEPTH = 32
-
-
-def flattened(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Nested mappings become `a/b`. One that is nested too deeply comes out whole."""
-    for key, value in values.items():
-        if type(value) is not float and isinstance(value, Mapping) and depth < MAX_DEPTH:
-            yield from flattened(value, f"{prefix}{key}/", depth + 1)
-        else:
-            yield f"{prefix}{key}", value
 
 
 def as_number(value: Any) -> float | Later[float]:

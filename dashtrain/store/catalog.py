@@ -1,7 +1,8 @@
 """Several stores seen as one list of sessions."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,17 @@ from dashtrain.errors import NotFound, StoreError, StoreMissing
 from dashtrain.names import natural_key, storable
 from dashtrain.store import sessions
 from dashtrain.store.connection import Connection, reading
+from dashtrain.store.histories import RowCache
 from dashtrain.store.sessions import Pulse, Revisions, SessionRow, WorkerRow
 from dashtrain.store.worker_data import WorkerData
 
 T = TypeVar("T")
+
+CACHE_BYTES = 48 * 2**20
+# A file's time can be this coarse, so one written more recently may change again without showing it.
+_SETTLED_SECONDS = 2.0
+# A worker turns `lost` with no write at all, and a network file system may report old times.
+_STAMP_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class SessionData:
     connection: Connection
     row: SessionRow
     workers: dict[int, WorkerRow]  # By index, in order.
+    identity: Hashable  # Differs for a session of the same id in another store, or in a file made anew.
+    cache: RowCache
 
     def read_revisions(self) -> Revisions:
         return sessions.read_revisions(self.connection, self.row.id)
@@ -55,7 +65,9 @@ class SessionData:
             raise NotFound(f"Session {self.row.id!r} has no worker {worker!r}. Pick one of {names}.")
         if attempt is not None and attempt not in range(found[0].attempt + 1):
             raise NotFound(f"There is no attempt {attempt!r}. Pick one from 0 to {found[0].attempt}.")
-        return WorkerData(self.connection, found[0], None if attempt is None else int(attempt))
+        return WorkerData(
+            self.connection, found[0], None if attempt is None else int(attempt), (self.cache, self.identity)
+        )
 
 
 class Catalog:
@@ -64,6 +76,8 @@ class Catalog:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._paths = tuple(dict.fromkeys(paths))
         self._lock = threading.Lock()
+        self._accepted: dict[Path, int] = {}
+        self._rows = RowCache(CACHE_BYTES)
         self._indices: dict[str, dict[str, int]] = {}
 
     @property
@@ -84,6 +98,19 @@ class Catalog:
         by_id = {row.id: row for rows in reversed(lists) for row in rows}
         return sorted(by_id.values(), key=lambda row: (row.started, row.id))
 
+    def stamp(self) -> Hashable | None:
+        """Equal stamps mean that no store has changed, and it takes no connection. None if it cannot tell."""
+        now = time.time()
+        marks: list[Hashable] = [now // _STAMP_SECONDS, self._paths]
+        for path in self._paths:
+            for file in (path, path.with_name(f"{path.name}-wal")):
+                with suppress(OSError):
+                    found = file.stat()
+                    if found.st_size and abs(now - found.st_mtime) < _SETTLED_SECONDS:
+                        return None
+                    marks += [(file, found.st_ino, found.st_size, found.st_mtime_ns)] if found.st_size else []
+        return tuple(marks)
+
     def survey(self) -> Survey:
         pulses, problems = self._ask_each(sessions.read_pulse)
         return Survey(self._paths, tuple(pulses), tuple(map(str, problems)))
@@ -93,9 +120,9 @@ class Catalog:
         for path in self._paths:
             row = None
             try:
-                with reading(path) as connection:
+                with reading(path, self._accepted) as connection:
                     if row := sessions.find_session(connection, storable(session)):
-                        yield self._session(connection, row)
+                        yield self._session(path, connection, row)
                         return
             except StoreError:
                 if row:  # Trouble with the session's own store is the caller's to hear.
@@ -106,20 +133,21 @@ class Catalog:
         """Store by store, each opened once. A session is valid until the next is asked for."""
         seen: set[str] = set()
         for path in self._paths:
-            with suppress(StoreError), reading(path) as connection:
+            with suppress(StoreError), reading(path, self._accepted) as connection:
                 for row in sessions.list_sessions(connection):
                     if row.id not in seen:
                         seen.add(row.id)
-                        yield self._session(connection, row)
+                        yield self._session(path, connection, row)
 
-    def _session(self, connection: Connection, row: SessionRow) -> SessionData:
-        return SessionData(connection, row, self._indexed(row.id, sessions.list_workers(connection, row.id)))
+    def _session(self, path: Path, connection: Connection, row: SessionRow) -> SessionData:
+        workers = self._indexed(row.id, sessions.list_workers(connection, row.id))
+        return SessionData(connection, row, workers, (path, row.id, row.started), self._rows)
 
     def _ask_each(self, ask: Callable[[Connection], T]) -> tuple[list[T], list[StoreError]]:
         answers, problems = [], []
         for path in self._paths:
             try:
-                with reading(path) as connection:
+                with reading(path, self._accepted) as connection:
                     answers.append(ask(connection))
             except StoreMissing:
                 continue

@@ -64,12 +64,17 @@ def _damaged(path: Path, detail: str) -> StoreRefused:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Connection]:
-    """One consistent view of a store, which is migrated first if it is older."""
+def reading(path: Path, accepted: dict[Path, int] | None = None) -> Iterator[Connection]:
+    """One consistent view of a store, which is migrated first if it is older.
+
+    `accepted` remembers the files that have proved to be stores, which halves the cost of opening them.
+    """
+    accepted = {} if accepted is None else accepted
     with explained(path):
         if not path.exists():
             raise StoreMissing(f"There is no store at {path}. Check the path, or start a job that records.")
-        _refuse_by_header(path)
+        if accepted.pop(path, None) != (file := path.stat().st_ino):
+            _refuse_by_header(path)
         # Opening for writing lets SQLite remove its -wal and -shm files when this is the last connection.
         options = "mode=rw" if _may_write_beside(path) else "immutable=1"
         with closing(_connect(path, options, READ_TIMEOUT_SECONDS)) as connection:
@@ -78,6 +83,7 @@ def reading(path: Path) -> Iterator[Connection]:
                 raise StoreMissing(f"The store at {path} is still empty. Start a job that records into it.")
             if found < schema.version():
                 _upgrade(connection, path)
+            accepted[path] = file
             connection.execute("PRAGMA query_only = ON")
             connection.execute("BEGIN")
             yield connection

@@ -65,7 +65,13 @@ def read_curve(
         start = max(start, rolled_to)
     rows = np.concatenate([rows, _as_buckets(_read_points(connection, series, start, end))])
     steps = np.union1d(_notable_steps(rows, shift), [first, last]).astype(np.int64)
-    return Curve(steps, read_values_at(connection, series, steps), reduced=True)
+    values = np.full(len(steps), math.nan)
+    for value, step in ((_LOW, _LOW_STEP), (_HIGH, _HIGH_STEP)):
+        known = np.isin(rows[:, step], steps)
+        values[np.searchsorted(steps, rows[known, step])] = rows[known, value]
+    others = np.isnan(values)  # The two ends, and the non-finite values.
+    values[others] = read_values_at(connection, series, steps[others])
+    return Curve(steps, values, reduced=True)
 
 
 def reduce_points(steps: Integers, values: Floats, buckets_wanted: int) -> Curve:

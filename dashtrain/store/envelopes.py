@@ -18,9 +18,12 @@ RUN = 4  # Envelopes in one of the next level.
 
 def envelope(rows: Floats) -> Floats:
     """Two rows from many. NaN (absent) remains only where every row has it."""
-    absent = np.isnan(rows)
-    low, high = np.where(absent, np.inf, rows).argmin(0), np.where(absent, -np.inf, rows).argmax(0)
-    return np.take_along_axis(rows, np.stack([np.minimum(low, high), np.maximum(low, high)]), 0)
+    low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
+    low_first = np.ones(low.shape, bool)
+    for row in rows[::-1]:
+        low_first &= row != high
+        low_first |= row == low
+    return np.stack([np.where(low_first, low, high), np.where(low_first, high, low)])
 
 
 def discard_from(connection: Connection, worker: int, kind: str, step: int) -> None:
@@ -59,7 +62,7 @@ def _roll_one(connection: Connection, layouts: Layouts, worker: int, kind: str, 
     project = Projection(layout)
     cells = envelope(np.concatenate([project(*part) for part in parts]))
     connection.execute(
-        "INSERT INTO _envelopes VALUES (?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO _envelopes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
         (worker, kind, level, rows[-1][1], rows[0][0], layouts.store(layout), pack_cells(cells)),
     )
     return True

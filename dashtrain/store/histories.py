@@ -1,20 +1,23 @@
 """Reading tensor statistics over time for a chart: bounded in size, with every spike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from dashtrain.recent import Recent
 from dashtrain.records import Floats, Integers, Layout, TableKind, unpack_cells
 from dashtrain.store import envelopes
 from dashtrain.store.connection import Connection
 from dashtrain.store.curves import StepRange, bucket_shift
 from dashtrain.store.layouts import Layouts, Projection, joined
 
-# Reports are read one by one up to this many; beyond it, the envelopes that come to at most this many.
-_MAX_ROWS = 768
+_FEW_ROWS = 128
 
-TensorFilter = Callable[[str, str], bool]  # Of a name and its layer.
+TensorFilter = Callable[[str, str, tuple[int, ...]], bool]  # Of a name, its layer and its shape.
+# By query, the rows that it read last time. A live chart then fetches only the rows that are new.
+RowCache = Recent[dict[tuple[str, int], Floats]]
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,11 @@ def read_history(
     buckets_wanted: int,
     within: StepRange,
     keep: TensorFilter | None = None,
+    cache: tuple[RowCache, Hashable] | None = None,
 ) -> History:
-    """The range, with one more report on each side."""
+    """The range, with one more report on each side. `cache` comes with a key that stands for this store."""
     same = "worker = :worker AND kind = :kind"
-    bound = {"worker": worker, "kind": kind, "first": within[0], "last": within[1]}
+    bound: dict[str, Any] = {"worker": worker, "kind": kind, "first": within[0], "last": within[1]}
     bound["first"], bound["last"] = connection.execute(
         f"""SELECT
             coalesce((SELECT max(step) FROM _tables WHERE {same} AND current AND step <= :first), :first),
@@ -50,27 +54,34 @@ def read_history(
         bound,
     ).fetchone()
     reports = f"FROM _tables WHERE {same} AND current AND step BETWEEN :first AND :last"
-    (count,) = connection.execute(f"SELECT count(*) {reports}", bound).fetchone()
+    rolled = f"FROM _envelopes WHERE {same} AND last_step BETWEEN :first AND :last AND level = "
 
-    levels, rows = 0, count
-    while rows > _MAX_ROWS and levels < envelopes.LEVELS:
-        rows //= envelopes.RUN if levels else envelopes.FIRST_RUN
-        levels += 1
+    # The finest level that gives at most three points a bucket. An envelope gives two.
+    levels, source, most = 0, reports, max(3 * buckets_wanted, _FEW_ROWS)
+    while (
+        levels < envelopes.LEVELS
+        and connection.execute(f"SELECT 1 {source} LIMIT 1 OFFSET {most}", bound).fetchone()
+    ):
+        levels, source, most = levels + 1, f"{rolled}{levels}", max(3 * buckets_wanted // 2, _FEW_ROWS)
     # Coarse envelopes first, then finer ones for what they leave, and the newest reports themselves.
     runs: list[tuple[list[int], str, int, int]] = []
     for level in reversed(range(levels)):
         for first, last, row, layout in connection.execute(
-            f"""SELECT first_step, last_step, rowid, layout FROM _envelopes WHERE {same} AND level = {level}
-                AND last_step >= :first AND first_step <= :last ORDER BY last_step""",
+            f"""SELECT first_step, last_step, id, layout FROM _envelopes WHERE {same} AND level = {level}
+                AND last_step >= :first ORDER BY last_step""",
             bound,
         ):
+            if first > bound["last"]:
+                break
             runs.append(([first, last], "_envelopes", row, layout))
         if runs:
             bound["first"] = runs[-1][0][-1] + 1
     for step, row, layout in connection.execute(f"SELECT step, id, layout {reports} ORDER BY step", bound):
         runs.append(([step], "_tables", row, layout))
 
-    history = _assemble(connection, runs, columns, keep)
+    history = _assemble(
+        connection, runs, columns, keep, cache and (cache[0], (cache[1], worker, kind, within))
+    )
     if len(history.steps) > 2 * buckets_wanted:
         return _reduced(history, buckets_wanted)
     return History(history.steps, history.layout, history.cells, reduced=levels > 0)
@@ -103,6 +114,7 @@ def _assemble(
     runs: Sequence[tuple[list[int], str, int, int]],
     columns: Sequence[str],
     keep: TensorFilter | None,
+    cache: tuple[RowCache, Hashable] | None = None,
 ) -> History:
     """Fetch the rows one at a time, so that only the wanted cells are ever held."""
     layouts = Layouts(connection)
@@ -110,18 +122,30 @@ def _assemble(
     project = Projection(target)
     steps = np.array([step for run in runs for step in run[0]], np.int64)
     cells = np.empty((len(steps), len(columns), len(target.names)))
-    at = 0
+    known = (cache and cache[0].get((cache[1], target))) or {}
+    at, read = 0, {}
     for run_steps, table, row, layout_id in runs if target.names else ():
-        (packed,) = connection.execute(f"SELECT cells FROM {table} WHERE rowid = ?", (row,)).fetchone()
-        layout = layouts.read(layout_id)
-        cells[at : at + len(run_steps)] = project(layout, unpack_cells(packed, layout))
+        read[table, row] = place = cells[at : at + len(run_steps)]
         at += len(run_steps)
+        if (table, row) in known:
+            place[:] = known[table, row]
+        else:
+            (packed,) = connection.execute(f"SELECT cells FROM {table} WHERE id = ?", (row,)).fetchone()
+            layout = layouts.read(layout_id)
+            place[:] = project(layout, unpack_cells(packed, layout))
+    cells.flags.writeable = False
+    if cache:
+        cache[0].put((cache[1], target), read, cells.nbytes + 300 * (len(read) + len(target.names) + 1))
     return History(steps, target, cells)
 
 
 def _chosen(layouts: Iterable[Layout], columns: Sequence[str], keep: TensorFilter | None) -> Layout:
     whole = joined(layouts)
-    kept = [i for i, name in enumerate(whole.names) if keep is None or keep(name, whole.layers[i])]
+    kept = [
+        i
+        for i, name in enumerate(whole.names)
+        if keep is None or keep(name, whole.layers[i], whole.shapes[i])
+    ]
     return Layout(
         tuple(whole.names[i] for i in kept),
         tuple(whole.layers[i] for i in kept),

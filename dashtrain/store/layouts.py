@@ -57,18 +57,19 @@ class Projection:
 
     def __init__(self, target: Layout) -> None:
         self._target = target
-        self._plans: dict[int, tuple[Layout, tuple[np.ndarray, ...]]] = {}
+        self._plans: dict[int, tuple[Layout, np.ndarray, np.ndarray | None]] = {}
 
     def __call__(self, layout: Layout, cells: Floats) -> Floats:
         if id(layout) not in self._plans:
             to_columns, columns = _shared(self._target.columns, layout.columns)
             to_names, names = _shared(self._target.names, layout.names)
-            self._plans[id(layout)] = layout, (to_columns[:, None], to_names, columns[:, None], names)
-        to_columns, to_names, columns, names = self._plans[id(layout)][1]
-        if len(names) == len(self._target.names) and len(columns) == len(self._target.columns):
-            return cells[:, columns, names]
-        result = np.full((len(cells), len(self._target.columns), len(self._target.names)), np.nan)
-        result[:, to_columns, to_names] = cells[:, columns, names]
+            places = np.full((len(self._target.columns), len(self._target.names)), -1)
+            places[to_columns[:, None], to_names] = columns[:, None] * len(layout.names) + names
+            self._plans[id(layout)] = layout, places, (places < 0) if (places < 0).any() else None
+        _, places, lacking = self._plans[id(layout)]
+        result: Floats = cells.reshape(len(cells), -1).take(places, 1)
+        if lacking is not None:
+            result[:, lacking] = np.nan
         return result
 
 

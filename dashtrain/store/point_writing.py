@@ -11,7 +11,7 @@ from dashtrain.store.connection import Connection
 
 Row = tuple[int, int, int, int, float]
 
-_SCALAR_SERIES = "SELECT id FROM _series WHERE worker = :worker AND family = 'scalar'"
+_STEPPED_SERIES = "SELECT id FROM _series WHERE worker = :worker AND family != 'system'"
 
 
 def append_points(connection: Connection, attempt: Attempt, records: list[Points]) -> None:
@@ -36,7 +36,7 @@ def append_points(connection: Connection, attempt: Attempt, records: list[Points
         series = known[record.family, record.name]
         micros = [round(time * 1e6) - attempt.epoch for time in record.times]
         new = list(zip(repeat(series.id), record.steps, repeat(attempt.number), micros, record.values))
-        if not attempt.latest and record.family == "scalar":
+        if not attempt.latest and record.family != "system":
             new = _set_aside_superseded(connection, attempt, new)
         rows += new
         written.setdefault(series, []).extend(record.steps)
@@ -66,7 +66,7 @@ def _set_aside_superseded(connection: Connection, attempt: Attempt, rows: list[R
 
 def supersede_points(connection: Connection, worker: int, step: int) -> None:
     bound = {"worker": worker, "step": step}
-    later = f"FROM _points WHERE series IN ({_SCALAR_SERIES}) AND step >= :step"
+    later = f"FROM _points WHERE series IN ({_STEPPED_SERIES}) AND step >= :step"
     connection.execute(f"INSERT OR REPLACE INTO _superseded_points SELECT * {later}", bound)
     connection.execute(f"DELETE {later}", bound)
-    buckets.truncate(connection, [series for (series,) in connection.execute(_SCALAR_SERIES, bound)], step)
+    buckets.truncate(connection, [series for (series,) in connection.execute(_STEPPED_SERIES, bound)], step)

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
 APPLICATION_ID = int.from_bytes(b"DSHT", "big")
 LOST_AFTER_SECONDS = 15
 
+# An id of `_tables` or `_envelopes` is never used again, so readers may keep what they read under it.
 _TABLES = """
 CREATE TABLE _sessions (
     id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, name TEXT, project TEXT,
     started REAL NOT NULL, updated REAL NOT NULL,
-    revision INTEGER NOT NULL DEFAULT 0, system_revision INTEGER NOT NULL DEFAULT 0);
+    revision INTEGER NOT NULL DEFAULT 0, system_revision INTEGER NOT NULL DEFAULT 0,
+    report_revision INTEGER NOT NULL DEFAULT 0);
 
 CREATE TABLE _workers (
     id INTEGER PRIMARY KEY, session INTEGER NOT NULL, name TEXT NOT NULL, rank INTEGER,
@@ -69,7 +71,7 @@ CREATE TABLE _reports (
 CREATE TABLE _layouts (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, json TEXT NOT NULL);
 
 CREATE TABLE _tables (
-    id INTEGER PRIMARY KEY, worker INTEGER NOT NULL, kind TEXT NOT NULL, step INTEGER NOT NULL,
+    id INTEGER PRIMARY KEY AUTOINCREMENT, worker INTEGER NOT NULL, kind TEXT NOT NULL, step INTEGER NOT NULL,
     attempt INTEGER NOT NULL, current INTEGER NOT NULL, layout INTEGER NOT NULL, cells BLOB NOT NULL);
 
 CREATE UNIQUE INDEX _tables_by_step ON _tables (worker, kind, step, attempt, current);
@@ -77,9 +79,10 @@ CREATE UNIQUE INDEX _tables_by_step ON _tables (worker, kind, step, attempt, cur
 CREATE TABLE _histograms (table_id INTEGER PRIMARY KEY, packed BLOB NOT NULL);
 
 CREATE TABLE _envelopes (
-    worker INTEGER NOT NULL, kind TEXT NOT NULL, level INTEGER NOT NULL, last_step INTEGER NOT NULL,
-    first_step INTEGER NOT NULL, layout INTEGER NOT NULL, cells BLOB NOT NULL,
-    PRIMARY KEY (worker, kind, level, last_step));
+    id INTEGER PRIMARY KEY AUTOINCREMENT, worker INTEGER NOT NULL, kind TEXT NOT NULL, level INTEGER NOT NULL,
+    last_step INTEGER NOT NULL, first_step INTEGER NOT NULL, layout INTEGER NOT NULL, cells BLOB NOT NULL);
+
+CREATE INDEX _envelopes_by_step ON _envelopes (worker, kind, level, last_step, first_step, layout);
 """
 
 _POINTS_WITH_NAMES = """

@@ -31,10 +31,11 @@ class WorkerRow(NamedTuple):
 
 
 class Revisions(NamedTuple):
-    """Each rises when something is written; system samples move only the second."""
+    """Each rises when something is written. System samples move only the second, scalars not the third."""
 
     training: int
     system: int
+    reports: int
 
 
 class Pulse(NamedTuple):
@@ -78,7 +79,7 @@ def read_pulse(connection: Connection) -> Pulse:
 
 
 def read_revisions(connection: Connection, session: str) -> Revisions:
-    query = "SELECT revision, system_revision FROM _sessions WHERE key = ?"
+    query = "SELECT revision, system_revision, report_revision FROM _sessions WHERE key = ?"
     return Revisions(*connection.execute(query, (session,)).fetchone())
 
 

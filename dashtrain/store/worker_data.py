@@ -1,7 +1,7 @@
 """Everything that one worker recorded, as the reader and the analysis see it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -22,7 +22,7 @@ from dashtrain.records import (
 from dashtrain.store import curves, histories
 from dashtrain.store.connection import Connection
 from dashtrain.store.curves import ALL_STEPS, Curve, StepRange
-from dashtrain.store.histories import History, TensorFilter
+from dashtrain.store.histories import History, RowCache, TensorFilter
 from dashtrain.store.layouts import Layouts
 from dashtrain.store.sessions import WorkerRow, list_restarts
 
@@ -39,8 +39,15 @@ class WorkerData:
     Curves and histories are always of the current view.
     """
 
-    def __init__(self, connection: Connection, worker: WorkerRow, attempt: int | None = None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        worker: WorkerRow,
+        attempt: int | None = None,
+        cache: tuple[RowCache, Hashable] | None = None,
+    ) -> None:
         self.worker = worker
+        self._cache = cache
         self._connection = connection
         self._layouts = Layouts(connection)
         self._attempt = attempt
@@ -134,6 +141,30 @@ class WorkerData:
         )
         return np.unique(np.array([step for (step,) in rows], np.int64))
 
+    def list_spread_steps(self, kind: TableKind, most: int, within: StepRange) -> list[int]:
+        """The steps that have this kind. Of too many, those next to an even grid, with first and last."""
+        among = f"FROM _tables WHERE worker = :worker AND kind = :kind AND {self._in_view} AND step BETWEEN"
+        bound = {"kind": kind, "first": within[0], "last": within[1]}
+        few = self._query(f"SELECT step {among} :first AND :last ORDER BY step LIMIT {most + 1}", **bound)
+        if len(steps := [step for (step,) in few]) <= most:
+            return steps
+        (last,) = self._query(f"SELECT max(step) {among} :first AND :last", **bound).fetchone()
+        grid = [steps[0] + (last - steps[0]) * index // (most - 1) for index in range(most)]
+        found = self._query(
+            f"SELECT DISTINCT (SELECT min(step) {among} value AND :last) FROM json_each(:grid)",
+            grid=str(grid),
+            **bound,
+        )
+        return [step for (step,) in found]
+
+    def find_nearest_step(self, kind: TableKind, step: int) -> int | None:
+        among = f"FROM _tables WHERE worker = :worker AND kind = :kind AND {self._in_view} AND step"
+        query = f"SELECT (SELECT max(step) {among} <= :step), (SELECT min(step) {among} >= :step)"
+        sides: list[int] = [
+            each for each in self._query(query, kind=kind, step=step).fetchone() if each is not None
+        ]
+        return min(sides, key=lambda each: abs(each - step), default=None)
+
     def read_tables(self, kind: TableKind) -> Iterator[tuple[int, Layout, Floats]]:
         """Per report in step order, cells of (columns, tensors)."""
         for step, layout_id, packed in self._query(
@@ -154,7 +185,14 @@ class WorkerData:
         keep: TensorFilter | None = None,
     ) -> History:
         return histories.read_history(
-            self._connection, self.worker.key, kind, columns, buckets_wanted=buckets, within=within, keep=keep
+            self._connection,
+            self.worker.key,
+            kind,
+            columns,
+            buckets_wanted=buckets,
+            within=within,
+            keep=keep,
+            cache=self._cache,
         )
 
     def read_history_at(

@@ -65,7 +65,7 @@ def _apply(connection: Connection, batch: Batch, now: float) -> None:
     points = [record for record in batch.records if isinstance(record, Points) and record.steps]
     reports = [record for record in batch.records if isinstance(record, Report)]
     facts = [record for record in batch.records if isinstance(record, Facts)]
-    point_writing.append_points(connection, attempt, points)
+    point_writing.append_points(connection, attempt, points + _rates(reports))
     report_writing.append_reports(connection, attempt, reports)
     for each in facts:
         connection.execute(
@@ -90,9 +90,27 @@ def _apply(connection: Connection, batch: Batch, now: float) -> None:
     if changed or points:
         connection.execute(
             """UPDATE _sessions SET system_revision = system_revision + 1, revision = revision + :changed,
+                   report_revision = report_revision + :reported,
                    updated = CASE WHEN :changed THEN :now ELSE updated END WHERE id = :session""",
-            {"changed": changed, "now": now, "session": attempt.session},
+            {
+                "changed": changed,
+                "reported": bool(is_new or reports or facts),
+                "now": now,
+                "session": attempt.session,
+            },
         )
+
+
+def _rates(reports: list[Report]) -> list[Points]:
+    """The throughput again as series, so that its chart has roll-ups."""
+    series = [Points("rate", name) for name in ("examples_per_second", "steps_per_second")]
+    for points in series:
+        for report in reports:
+            if (rate := getattr(report, points.name)) is not None:
+                points.steps.append(report.step)
+                points.times.append(report.time)
+                points.values.append(rate)
+    return [points for points in series if points.steps]
 
 
 def _take_over(connection: Connection, attempt: Attempt, step: int) -> Attempt:

@@ -15,9 +15,12 @@ from dashtrain.web.i18n import _
 
 def step_axis(subject: Subject) -> StepAxis:
     worker = subject.data.worker
+    last_step = worker.last_step
+    if last_step and worker.status == "running":  # Up to 3% ahead, so that not every step moves every chart.
+        last_step |= (1 << max(last_step.bit_length() - 6, 0)) - 1
     return StepAxis(
         f"{subject.session.row.id} {worker.name}",
-        worker.last_step,
+        last_step,
         subject.view.zoom,
         subject.data.list_restarts(),
     )

@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
 
 from dashtrain.analysis.sampling import Extremes
 from dashtrain.errors import NotFound
+from dashtrain.recent import Recent
 from dashtrain.settings import Settings
 from dashtrain.store.catalog import Catalog, SessionData, Survey
 from dashtrain.store.worker_data import WorkerData
-from dashtrain.web.i18n import _
+from dashtrain.web.i18n import _, language
+from dashtrain.web.polling import encoded
 from dashtrain.web.view import View
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Context:
     catalog: Catalog
     settings: Settings
     path: Callable[[str], str]  # From a route to its address under the app's prefix.
+    rendered: Recent[tuple[object, dict[Any, Any]]] = field(default_factory=lambda: Recent(16 * 2**20))
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,17 @@ class Subject:
     def sampling(self, most_buckets: int | None = None) -> Extremes:
         buckets = self.context.settings.max_chart_points
         return Extremes(min(buckets, most_buckets or buckets), self.view.zoom)
+
+    def of_reports(self, name: str, also: object, render: Callable[[], dict[K, Any]]) -> dict[K, Any]:
+        """Parts that change only with the view, the reports and `also`. A new loss does not redraw them."""
+        key = name, self.session.identity, self.data.worker.key, repr(self.view), language()
+        state = self.session.read_revisions().reports, repr(also)
+        kept = self.context.rendered.get(key)
+        if kept is None or kept[0] != state:
+            texts = {slot: encoded(part) for slot, part in render().items()}
+            kept = state, {slot: msgspec.Raw(text) for slot, text in texts.items()}
+            self.context.rendered.put(key, kept, sum(map(len, texts.values())))
+        return kept[1]
 
 
 @contextmanager

@@ -105,7 +105,13 @@ def register(app: Dash, context: Context) -> None:
         yield (survey, found), render
 
     # In one callback, since a dropdown forgets a value that arrives before its options.
-    poll(app, "header", [("session", "options"), ("problems", "children"), *_NO_HEADER], header)
+    poll(
+        app,
+        context.catalog,
+        "header",
+        [("session", "options"), ("problems", "children"), *_NO_HEADER],
+        header,
+    )
     for page in _POLLED:
         page.register(app, context)
     _register_browser_side(app)

@@ -21,7 +21,10 @@ def _catalogues() -> dict[str, gettext.NullTranslations]:
 def language() -> str:
     if not flask.has_request_context():
         return "en"
-    return flask.request.accept_languages.best_match(list(_catalogues())) or "en"
+    environ = flask.request.environ
+    if "dashtrain.language" not in environ:
+        environ["dashtrain.language"] = flask.request.accept_languages.best_match(list(_catalogues())) or "en"
+    return str(environ["dashtrain.language"])
 
 
 def _(message: str) -> str:

@@ -55,7 +55,7 @@ class Page:
                 state = row, revisions if self.follows_system_samples else revisions.training
                 yield state, lambda: render(subject)
 
-        poll(app, self.name, [*self.targets, instead, hidden], source)
+        poll(app, context.catalog, self.name, [*self.targets, instead, hidden], source)
 
 
 def _unavailable(error: DashtrainError) -> html.Div:

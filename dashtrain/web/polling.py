@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import msgspec
 from dash import ClientsideFunction, Dash, Input, Output, State, dcc, no_update
 from dash.exceptions import PreventUpdate
-from plotly.io.json import to_json_plotly
 
+from dashtrain.recent import Recent
+from dashtrain.store.catalog import Catalog
 from dashtrain.web.i18n import language
 from dashtrain.web.view import View
 
@@ -23,7 +25,7 @@ def poll_stores(name: str) -> list[Any]:
     return [dcc.Store(id=f"{name}-poll"), dcc.Store(id=f"{name}-busy"), dcc.Store(id=f"{name}-seen")]
 
 
-def poll(app: Dash, name: str, targets: Sequence[Target], source: Source) -> None:
+def poll(app: Dash, catalog: Catalog, name: str, targets: Sequence[Target], source: Source) -> None:
     # Dash drops the answer to a callback that has been asked again, so one that is slower than the interval
     # would never paint. The browser therefore lets a tick through only when no answer is outstanding.
     app.clientside_callback(
@@ -35,6 +37,8 @@ def poll(app: Dash, name: str, targets: Sequence[Target], source: Source) -> Non
         prevent_initial_call=True,
     )
 
+    tokens = Recent[int](256)
+
     @app.callback(
         *(Output(*target) for target in targets),
         Output(f"{name}-seen", "data"),
@@ -44,21 +48,30 @@ def poll(app: Dash, name: str, targets: Sequence[Target], source: Source) -> Non
         running=[(Output(f"{name}-busy", "data"), True, False)],
     )
     def refresh(_poll: object, search: str | None, seen: list[int] | None) -> list[Any]:
+        stamp, asked = catalog.stamp(), (search, language())
+        if seen and stamp and tokens.get((stamp, asked)) == seen[0]:
+            raise PreventUpdate
         with source(View.parse(search)) as (state, render):
-            token = _digest(repr((state, search, language())))
+            token = zlib.crc32(ascii((state, asked)).encode())
+            tokens.put((stamp, asked), token)
             if seen and seen[0] == token:
                 raise PreventUpdate
-            parts = render()
+            texts = {target: encoded(part) for target, part in render().items()}
         before = dict(zip(targets, (seen or [])[1:], strict=False))
         digests = {
-            target: _digest(to_json_plotly(parts[target])) if target in parts else before.get(target)
-            for target in targets
+            target: zlib.crc32(texts[target]) if target in texts else before.get(target) for target in targets
         }
+        # As plain data, which Dash encodes several times faster than components.
         changed = [
-            parts[target] if digests[target] != before.get(target) else no_update for target in targets
+            msgspec.json.decode(texts[target]) if digests[target] != before.get(target) else no_update
+            for target in targets
         ]
         return [*changed, [token, *digests.values()]]
 
 
-def _digest(text: str) -> int:
-    return zlib.crc32(text.encode("utf-8", "replace"))
+def encoded(part: Any) -> bytes:
+    return msgspec.json.encode(part, enc_hook=_as_plain)
+
+
+def _as_plain(value: Any) -> Any:
+    return value.to_plotly_json() if hasattr(value, "to_plotly_json") else value.tolist()

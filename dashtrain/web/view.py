@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlencode
 
+from dashtrain.names import storable
 from dashtrain.records import MAX_STEP
 from dashtrain.store.curves import ALL_STEPS, StepRange
 
@@ -18,7 +19,7 @@ class View:
 
     @classmethod
     def parse(cls, search: str | None) -> "View":
-        return cls(dict(parse_qsl((search or "").removeprefix("?"))))
+        return cls(dict(parse_qsl(storable(search or "").removeprefix("?"))))
 
     def text(self, name: str) -> str | None:
         return self.query.get(name)

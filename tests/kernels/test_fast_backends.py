@@ -48,7 +48,7 @@ def test_numba_compiles_in_another_process_and_a_fork_meanwhile_is_safe(tmp_path
     source = """
         import os, signal
         from dashtrain.kernels.numba_kernel import NUMBA
-        NUMBA.get()
+        NUMBA.get(10**9)
         while not NUMBA.busy.locked():
             pass
         if not (child := os.fork()):

@@ -27,7 +27,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 @pytest.fixture(params=["numpy", "numba", "torch", "triton"])
 def backend(request, monkeypatch):
     """Its name, once dispatch has been made to choose it."""
-    monkeypatch.setattr(numpy_kernel, "BLOCK", 5000)  # So that small tensors cross blocks too.
+    monkeypatch.setattr(numpy_kernel, "BLOCK", 5120)  # So that small tensors cross blocks too.
     monkeypatch.setattr(torch_kernel, "_PIECE", 5000)
     monkeypatch.setattr(triton_kernel, "CHUNK", 8192)
     monkeypatch.setattr(triton_kernel, "TILE", 4096)
@@ -35,7 +35,7 @@ def backend(request, monkeypatch):
     if request.param in ("torch", "triton"):
         monkeypatch.setattr(dispatch, "TRITON_DEVICE", DEVICE.type)
     if request.param in ("numpy", "torch"):
-        monkeypatch.setattr(fast, "get", lambda: None)
+        monkeypatch.setattr(fast, "get", lambda *_: None)
         yield request.param
         return
     pytest.importorskip(request.param)

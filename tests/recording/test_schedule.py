@@ -22,11 +22,17 @@ def test_a_short_job_is_dense():
     assert simulate(100, 0.001, 0.01) == list(range(0, 100, 10))
 
 
-@pytest.mark.parametrize(("overhead", "interval"), [(0.01, 320), (0.1, 40)])
+@pytest.mark.parametrize(("overhead", "interval"), [(0.01, 640), (0.1, 40)])
 def test_after_the_allowance_the_interval_is_the_smallest_within_budget(overhead, interval):
     reported = simulate(10_000, 0.1, 0.25, overhead=overhead)
     assert reported[:9] == list(range(0, 90, 10))
-    assert reported[9:] == [step for step in range(90, 10_000) if step % interval == 0]
+    assert [step for step in reported if step >= 8000] == [
+        step for step in range(8000, 10_000) if step % interval == 0
+    ]
+
+
+def test_the_allowance_is_paid_back():
+    assert len(simulate(20_000, 0.02, 0.01)) * 0.01 < 0.01 * 20_000 * 0.02
 
 
 def test_a_million_steps_give_some_thousands_of_reports():

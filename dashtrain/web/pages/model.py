@@ -9,7 +9,7 @@ from dashtrain.analysis.drawing import draw
 from dashtrain.analysis.folding import fold
 from dashtrain.analysis.layer import read_latest_state
 from dashtrain.records import Graph, Kind, Vertex
-from dashtrain.web import formats, widgets
+from dashtrain.web import cards, formats, widgets
 from dashtrain.web.context import Subject
 from dashtrain.web.figures.graph import canvas, value_range
 from dashtrain.web.i18n import _
@@ -60,6 +60,10 @@ def _skeleton(view: View) -> list[Any]:
 
 
 def _render(subject: Subject) -> Parts:
+    return subject.of_reports("model", cards.step_axis(subject), lambda: _parts(subject))
+
+
+def _parts(subject: Subject) -> dict[Target, Any]:
     view, graph = subject.view, subject.data.read_graph()
     vertex = _chosen(graph, view.text("layer"))
     selected = vertex.name if vertex else None

@@ -58,10 +58,10 @@ def _skeleton(view: View) -> list[Any]:
 def _render(subject: Subject) -> Parts:
     data, axis = subject.data, cards.step_axis(subject)
     performance = read_performance(subject.session.row, data)
-    parts = {
+    parts: dict[str, Any] = {
         "notices": _notices(subject),
         "loss": _loss(subject, axis),
-        **_layer_cards(subject, axis),
+        **subject.of_reports("layers", axis, lambda: _layer_cards(subject, axis)),
         "model-table": widgets.card(_("Model"), widgets.table(_model_rows(performance.model))),
         "performance": widgets.card(_("Performance"), widgets.table(tables.performance_rows(performance))),
         "throughput": _throughput(subject, axis),

@@ -1,0 +1,102 @@
+"""The pages of a 1,000-layer model in a real Chromium, and the server's memory."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+import psutil
+from selenium import webdriver
+from selenium.webdriver.chrome.service import Service
+
+from benchmarks import stores
+from benchmarks.measuring import arguments, show
+
+# A page is usable when each of its charts is drawn, and on the model page the graph too.
+_USABLE = """
+    const charts = [...document.querySelectorAll('.plot')], graph = document.querySelector('#graph');
+    return (charts.length > 0 || document.querySelector('#page .empty') !== null)
+        && charts.every(chart => chart.querySelector('.main-svg .cartesianlayer .xtick'))
+        && (!graph || !charts.length || graph._cyreg.cy.nodes().length > 0)"""
+_LARGEST_ANSWER = """return Math.max(...performance.getEntriesByType('resource')
+    .filter(each => each.name.includes('_dash-update')).map(each => each.encodedBodySize))"""
+
+
+def chromium(driver: str) -> Any:
+    options = webdriver.ChromeOptions()
+    for switch in (
+        "headless=new",
+        "disable-gpu",
+        "disable-background-networking",
+        "disable-component-update",
+    ):
+        options.add_argument(f"--{switch}")
+    options.add_argument("--window-size=1440,1000")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    return webdriver.Chrome(options, Service(driver))
+
+
+def seconds_until_usable(browser: Any, address: str) -> float:
+    browser.get("about:blank")
+    start = time.perf_counter()
+    browser.get(address)
+    while not browser.execute_script(_USABLE):
+        assert time.perf_counter() < start + 120, f"{address} never became usable."
+        time.sleep(0.03)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    scale, _ = arguments()
+    if not (driver := shutil.which("chromedriver")):
+        print("  Skipped: chromedriver is not on PATH.")
+        return
+    layers = round(1000 * scale)
+    others = {
+        "curve": stores.long_curve(round(1e6 * scale)),
+        "deep": stores.long_history(300, round(5000 * scale)),
+    }
+    others["session0"] = stores.many_sessions(round(2000 * scale))
+    with chromium(driver) as browser:
+        for paths in ({"deep": stores.long_history(layers, 200)}, others):
+            command = [sys.executable, "-m", "dashtrain", *map(str, paths.values()), "--port", "0"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+                try:
+                    assert server.stdout
+                    origin = "/".join(server.stdout.readline().split()[-1].split("/")[:3])
+                    if paths is others:
+                        show(
+                            "server memory, with every long history in view",
+                            memory(browser, origin, server.pid),
+                            "MB",
+                        )
+                    else:
+                        pages(browser, origin, layers)
+                finally:
+                    server.terminate()
+
+
+def pages(browser: Any, origin: str, layers: int) -> None:
+    for page in ("overview", "model", "system"):
+        # The first load fills the browser's cache. A different address each time keeps the server's empty.
+        times = [seconds_until_usable(browser, f"{origin}/train/{page}?n={number}") for number in range(4)]
+        show(f"{page}, {layers:,} layers: usable after", statistics.median(times[1:]), "s")
+        show("  its largest answer", browser.execute_script(_LARGEST_ANSWER) / 1000, "kB")
+
+
+def memory(browser: Any, origin: str, process: int) -> float:
+    most = 0
+    for session in ("session0", "curve", "deep"):
+        for page in ("overview", "model"):
+            for steps in ("", "100-4000", "100-20000"):
+                seconds_until_usable(browser, f"{origin}/train/{page}?session={session}&steps={steps}")
+                most = max(most, psutil.Process(process).memory_info().rss)
+    return most / 1e6
+
+
+if __name__ == "__main__":
+    main()

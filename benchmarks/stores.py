@@ -1,0 +1,134 @@
+"""Stores with long histories. The real writer fills them with generated numbers; they are kept for reuse."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from dashtrain.records import (
+    Batch,
+    Bins,
+    Edge,
+    Facts,
+    Graph,
+    Group,
+    Layout,
+    Origin,
+    Points,
+    Record,
+    Report,
+    TableKind,
+    TensorTable,
+    Vertex,
+    pack_cells,
+    pack_histograms,
+)
+from dashtrain.store import schema
+from dashtrain.store.writing import StoreWriter
+
+FOLDER = Path(__file__).parent / ".data"
+_SHARED = ("count", "zeros", "nonfinite", "min", "max", "mean", "stdev", "mean_magnitude")
+_COLUMNS: dict[TableKind, tuple[str, ...]] = {
+    "parameters": _SHARED,
+    "gradients": _SHARED,
+    "updates": (*_SHARED, "ratio"),
+    "activations": (*_SHARED, "batch_stdev", "dead", "saturated"),
+    "learning_rates": ("value",),
+}
+
+
+def write(path: Path, session: str, batches: Iterable[list[Record]], *, first_sequence: int = 0) -> None:
+    origin = Origin(session, session, None, None, "0", 0, "host", 1, time.time(), 0)
+    writer = StoreWriter(path)
+    for sequence, records in enumerate(batches, first_sequence):
+        writer.append(Batch(origin, sequence, records, "running" if first_sequence else "finished"))
+    writer.close()
+
+
+def _kept(name: str, fill: Callable[[Path], None]) -> Path:
+    path = FOLDER / f"{name}-format{schema.version()}.db"
+    if not path.exists():
+        print(f"  Building {path.name}, once.", flush=True)
+        (unfinished := path.with_suffix(".part")).unlink(missing_ok=True)
+        fill(unfinished)
+        unfinished.rename(path)
+    return path
+
+
+def planted(points: int) -> tuple[list[int], list[int]]:
+    """The steps of the spikes, and of the NaNs."""
+    steps = [points * share // 41 + 7 for share in range(1, 41)]
+    return steps[::2], steps[1::2]
+
+
+def _losses(first: int, values: np.ndarray) -> Points:
+    count = len(values)
+    return Points("scalar", "loss", list(range(first, first + count)), [time.time()] * count, values.tolist())
+
+
+def long_curve(points: int) -> Path:
+    def fill(path: Path) -> None:
+        values = 1 + np.random.default_rng(0).random(points)
+        spikes, nans = planted(points)
+        values[spikes], values[nans] = 100, np.nan
+        write(path, "curve", ([_losses(at, values[at : at + 50_000])] for at in range(0, points, 50_000)))
+
+    return _kept(f"curve{points}", fill)
+
+
+def report_batches(layers: int, numbers: range) -> Iterator[list[Record]]:
+    """A report every ten steps, of all kinds. Each layer has a weight and a bias."""
+    random = np.random.default_rng(numbers.start)
+    names = [f"blocks.{index // 10}.fc{index % 10}" for index in range(layers)]
+    owned = [
+        (f"{name}.{part}", name, shape)
+        for name in names
+        for part, shape in (("weight", (64, 64)), ("bias", (64,)))
+    ]
+    parts = {}
+    for kind, columns in _COLUMNS.items():
+        tensors = [(name, name, ()) for name in names] if kind == "activations" else owned
+        bins = [Bins(-1, 1, random.integers(400, size=20))] * len(tensors)
+        keys, owners, shapes = zip(*tensors, strict=True)
+        parts[kind] = (
+            Layout(keys, owners, shapes, columns),
+            None if columns == ("value",) else pack_histograms(bins),
+        )
+    if not numbers.start:
+        vertices = [
+            Vertex(name, "Linear", name.rpartition(".")[0], [f"{name}.weight", f"{name}.bias"])
+            for name in names
+        ]
+        groups = [Group(name, "Block") for name in dict.fromkeys(str(each.parent) for each in vertices)]
+        yield [
+            Facts.of("graph", Graph(vertices, [Edge(*pair) for pair in itertools.pairwise(names)], groups))
+        ]
+    for start in numbers[::20]:
+        records: list[Record] = []
+        for number in range(start, min(start + 20, numbers.stop)):
+            tables = []
+            for kind, (layout, histograms) in parts.items():
+                cells = random.uniform(5e-4, 2e-3, (len(layout.columns), len(layout.names)))
+                cells[1:3] = 0
+                tables.append(TensorTable(kind, layout, pack_cells(cells), histograms))
+            records.append(
+                Report(10 * number, time.time(), tables, 0.01, False, number, 320 * number, 320, 10)
+            )
+        yield [*records, _losses(10 * start, 1 / (1 + start) ** 0.2 + random.random(10 * len(records)) / 50)]
+
+
+def long_history(layers: int, reports: int) -> Path:
+    return _kept(
+        f"layers{layers}-reports{reports}",
+        lambda path: write(path, "deep", report_batches(layers, range(reports))),
+    )
+
+
+def many_sessions(count: int) -> Path:
+    def fill(path: Path) -> None:
+        for index in range(count):
+            write(path, f"session{index}", [[_losses(0, np.ones(20))]])
+
+    return _kept(f"sessions{count}", fill)
