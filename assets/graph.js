@@ -41,6 +41,7 @@
         ".idle": { "background-color": colour("card"), "border-color": colour("soft"), "border-style": "dashed", color: colour("soft") },
         ".measured": { "background-color": "data(fill)", color: "data(ink)" },
         ".broken": { "background-color": colour("critical-wash"), "border-color": colour("critical"), color: colour("critical") },
+        ".ailing": { "background-color": colour("warning-wash"), "border-color": colour("warning"), color: colour("warning") },
         ".selected": { "border-color": colour("accent"), "border-opacity": 1, "border-width": 2, "border-style": "solid" },
         ".frame": {
           color: colour("soft"),

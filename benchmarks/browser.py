@@ -23,6 +23,9 @@ _USABLE = """
         && (!graph || !charts.length || graph._cyreg.cy.nodes().length > 0)"""
 _LARGEST_ANSWER = """return Math.max(...performance.getEntriesByType('resource')
     .filter(each => each.name.includes('_dash-update')).map(each => each.encodedBodySize))"""
+_DATA_ARRIVED = """return performance.getEntriesByType('resource')
+    .filter(each => each.name.includes('_dash-update'))
+    .sort((a, b) => b.encodedBodySize - a.encodedBodySize)[0].responseEnd"""
 
 
 def chromium(driver: str) -> Any:
@@ -85,6 +88,7 @@ def pages(browser: Any, origin: str, layers: int) -> None:
         # The first load fills the browser's cache. A different address each time keeps the server's empty.
         times = [seconds_until_usable(browser, f"{origin}/train/{page}?n={number}") for number in range(4)]
         show(f"{page}, {layers:,} layers: usable after", statistics.median(times[1:]), "s")
+        show("  of which until its data had arrived", browser.execute_script(_DATA_ARRIVED) / 1000, "s")
         show("  its largest answer", browser.execute_script(_LARGEST_ANSWER) / 1000, "kB")
 
 

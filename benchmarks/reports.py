@@ -48,7 +48,7 @@ def main() -> None:
 
     works: dict[str, Callable[[], object]] = {name: report(name) for name in opened}
     works |= {"without numba": without_numba, "one read": lambda: [torch.sum(each) for each in tensors]}
-    best = best_in_turn(works, 5 if scale < 5 else 2)
+    best = best_in_turn(works, 5 if scale < 5 else 1)
     for tracker in opened.values():
         tracker.close()
     show("dashtrain", best["dashtrain"] * 1e3, "ms")

@@ -16,7 +16,10 @@ KINDS = (trackers.Dashtrain, trackers.TensorBoard, trackers.Trackio, trackers.Ai
 
 def seconds_a_step(kind: Any, folder: Path, steps: int, names: int, pause: float) -> float:
     """Less what the same loop costs with nothing logged."""
-    rows = [{f"metric{index}": random.random() for index in range(names)} for _ in range(100)]
+    rows = [
+        {f"metric{index}" if index else "loss": 1 + random.random() for index in range(names)}
+        for _ in range(100)
+    ]
 
     def loop(log: Any) -> None:
         for step in range(steps):
@@ -50,12 +53,13 @@ def main() -> None:
     cases = {"one scalar, tight loop": (50_000, 1, 0.0), "one scalar, every 5 ms": (1000, 1, 0.005)}
     cases["200 scalars a step"] = 500, 200, 0.0
     for case, (title, (steps, names, pause)) in enumerate(cases.items()):
-        steps = round(steps * scale)
+        steps = steps if pause else round(steps * scale)
         best = dict.fromkeys(KINDS, np.inf)
         for attempt in range(3 if scale < 5 else 1):
             for kind in KINDS:
                 place = folder / f"{kind.__name__}{case}{attempt}"
-                count = steps // 10 if kind is trackers.Aim else steps  # It is far slower.
+                is_slow = kind is trackers.Aim or (kind is trackers.TensorBoard and names > 1)
+                count = steps // 10 if is_slow else steps
                 best[kind] = min(best[kind], seconds_a_step(kind, place, count, names, pause))
         show(f"{title}: dashtrain", best[KINDS[0]] * 1e6, "µs a step")
         for kind in KINDS[1:]:

@@ -96,14 +96,17 @@ def layer_pages(reports: int, folder: Path) -> None:
     zooms = [f"?steps=1000-{1000 + width}" for width in np.geomspace(500, 9 * reports, 8).astype(int)]
     for page in ("overview", "model"):
         show(f"{page}, 600 tensors, {reports:,} reports", first_request(path, page), "ms")
+        show("  an idle poll", idle_poll(Viewer([path]), page), "ms")
         show("  the slowest of 8 zooms", max(first_request(path, page, zoom) for zoom in zooms), "ms")
 
-    live = Path(shutil.copy(path, folder)) if reports <= 5000 else path  # The large one just grows.
+    live = (
+        Path(shutil.copy(path, folder)) if reports <= 5000 else path
+    )  # The large one is used up, which also frees 15 GB.
     with Catalog([live]).open("deep") as session:
         count = len(session.worker().read_reports(["step"]))
     viewer = Viewer([live])
     for page in ("overview", "model"):
-        show(f"{page}: an idle poll", idle_poll(viewer, page), "ms")
+        viewer.poll(page, "")
         times: dict[int, list[float]] = {0: [], 1: [], 2: []}
         for _ in range(5):
             (records,) = stores.report_batches(300, range(count, count + 1))
@@ -114,6 +117,8 @@ def layer_pages(reports: int, folder: Path) -> None:
         show(f"{page}: an idle poll, while the store is being written", statistics.median(times[2]), "ms")
         show(f"{page}: live, after new losses", statistics.median(times[0]), "ms")
         show(f"{page}: live, after a new report", statistics.median(times[1]), "ms")
+    if live is path:
+        path.unlink()
 
 
 def session_list(count: int) -> None:

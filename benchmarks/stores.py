@@ -5,8 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from dashtrain.diagnosis.diagnoser import Diagnoser
+from dashtrain.diagnosis.verdicts import cache_key
 from dashtrain.records import (
     Batch,
     Bins,
@@ -26,6 +29,8 @@ from dashtrain.records import (
     pack_histograms,
 )
 from dashtrain.store import schema
+from dashtrain.store.catalog import Catalog
+from dashtrain.store.diagnoses import write_diagnosis
 from dashtrain.store.writing import StoreWriter
 
 FOLDER = Path(__file__).parent / ".data"
@@ -47,12 +52,26 @@ def write(path: Path, session: str, batches: Iterable[list[Record]], *, first_se
     writer.close()
 
 
+def _diagnose(path: Path) -> None:
+    """As a job does by itself."""
+    writer = StoreWriter(path)
+    for session in Catalog([path]).each_session():
+        data, diagnoser = session.worker(), Diagnoser({})
+        diagnoser.advance(data, data.worker.last_step or 0)
+        text = msgspec.json.encode(diagnoser.findings(data)).decode()
+        write_diagnosis(
+            writer.open(), data.worker.key, 0, cache_key({}), text, (0, ""), data.read_progress_mark()
+        )
+    writer.close()
+
+
 def _kept(name: str, fill: Callable[[Path], None]) -> Path:
     path = FOLDER / f"{name}-format{schema.version()}.db"
     if not path.exists():
         print(f"  Building {path.name}, once.", flush=True)
         (unfinished := path.with_suffix(".part")).unlink(missing_ok=True)
         fill(unfinished)
+        _diagnose(unfinished)
         unfinished.rename(path)
     return path
 

@@ -16,7 +16,7 @@ import dashtrain
 BATCH_SIZE = 64
 HELD_OUT = 360
 VALIDATE_EVERY = 20
-STATS = dashtrain.StatsConfig(every=5)  # More often than the default would, so that the charts keep moving.
+STATS = dashtrain.StatsConfig(overhead=0.1)  # The demo mostly sleeps, so its charts can keep moving.
 
 
 class ResidualBlock(nn.Module):
@@ -108,9 +108,8 @@ def make_jobs(steps: int) -> list[Job]:
 def train_all(store: Path, *, steps: int, delay: float) -> list[str]:
     """Train the three side by side. Returns a line about each."""
     torch.manual_seed(0)
-    torch.set_num_threads(
-        1
-    )  # These networks are too small to gain from more, and the dashboard needs a core.
+    # These networks are too small to gain from more, and the dashboard needs a core.
+    torch.set_num_threads(1)
     digits = load_digits()
     order = torch.randperm(len(digits.target))
     pixels = torch.tensor(digits.data, dtype=torch.float32)[order]

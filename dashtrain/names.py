@@ -12,6 +12,11 @@ def storable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\0")
 
 
+def printable(text: str) -> str:
+    """For a terminal, which would obey a control character in a name."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
 def natural_key(name: str) -> list[tuple[int, str]]:
     """A sort key that puts `layer2` before `layer10`."""
     return [(int(part), part) if index % 2 else (-1, part) for index, part in enumerate(_DIGITS.split(name))]

@@ -10,9 +10,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from dashtrain.diagnosis.verdicts import Verdicts
+from dashtrain.diagnosis.wording import FINDING_COLUMNS, as_rows
 from dashtrain.errors import ArgumentError, NotFound
 from dashtrain.names import natural_key, storable
 from dashtrain.records import KINDS, MAX_STEP, Floats, Graph, Integers, Kind, TableKind
+from dashtrain.rules import parse_choices
 from dashtrain.settings import StorePath, store_path
 from dashtrain.store.catalog import Catalog, SessionData
 from dashtrain.store.connection import reading
@@ -28,7 +31,7 @@ _STATISTICS = (
 )
 # The columns that are not floats. A whole-number column with an absent value stays float, to hold its NaN.
 _OBJECTS = {"id", "name", "project", "status", "worker", "host", "kind", "layer", "metadata", "metadata_type"}
-_OBJECTS |= {"rule", "severity", "layers", "evidence", "message"}
+_OBJECTS |= {"rule", "severity", "layers", "evidence", "message", "advice", "cause"}
 _FLAGS = {"skipped", "sampled", "sharded"}
 _WHOLE = {"step", "last_step", "workers", "index", "process", "attempt", "dropped", "examples"}
 _WHOLE |= {"count", "zeros", "nonfinite"}
@@ -151,11 +154,15 @@ class Reader:
         with self._session(session):
             return _from_rows(("worker", "name", "step", "start", "duration", "examples"), [])
 
-    def findings(self, session: str) -> Table:
-        """Diagnoses of all workers. This version makes none, so the table has no rows."""
-        columns = ("id", "rule", "severity", "worker", "step", "end_step", "layers", "evidence", "message")
-        with self._session(session):
-            return _from_rows(columns, [])
+    def findings(self, session: str, *, rules: Mapping[str, Any] | str | None = None) -> Table:
+        """Of all workers. Per worker the gravest cause comes first, followed by its consequences.
+
+        `rules` mutes rules or changes their thresholds, on top of what the job itself chose.
+        """
+        verdicts = Verdicts(parse_choices(rules))
+        with self._session(session) as data:
+            rows = as_rows(verdicts.of_session(data))
+        return _from_rows(FINDING_COLUMNS, [[row[column] for column in FINDING_COLUMNS] for row in rows])
 
     @contextmanager
     def _session(self, session: str) -> Iterator[SessionData]:

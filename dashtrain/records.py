@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 BATCH_VERSION = 1
 MAX_STEP = 2**53 - 1  # The largest that JSON and a browser keep exact.
 MAX_BINS = 1000
+RATE_JUMP = 2.5  # A learning rate that grows by this factor at once has jumped.
 
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
@@ -20,7 +21,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 # Learning rates are a number per parameter per report, so they are packed like the four kinds.
 TableKind: TypeAlias = Kind | Literal["learning_rates"]
 Status: TypeAlias = Literal["running", "finished", "failed", "stopped"]
-Section: TypeAlias = Literal["config", "model", "hardware", "software", "graph", "absent"]
+Section: TypeAlias = Literal["config", "model", "hardware", "software", "graph", "absent", "rules"]
 
 
 class Bins(NamedTuple):

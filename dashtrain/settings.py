@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from dashtrain.errors import ArgumentError, DashtrainWarning
+from dashtrain.rules import parse_choices
 
 StorePath: TypeAlias = str | os.PathLike[str]
 
@@ -35,9 +36,13 @@ class Settings:
     max_chart_points: int = _setting(512, "Buckets per curve; each keeps its two extremes.", 10, 100_000)
     poll_seconds: float = _setting(1.0, "How often a page asks for news.", 0.1, 3600)
     system_window_seconds: int = _setting(300, "History that the system page shows at first.", 1, 10**9)
+    rules: str = _setting("", "Rules to mute or thresholds to change, such as dead_units=off,saturation=0.9.")
 
     def __post_init__(self) -> None:
+        parse_choices(self.rules)
         for setting in fields(self):
+            if setting.name == "rules":
+                continue
             value, least, most = getattr(self, setting.name), *map(setting.metadata.get, ("least", "most"))
             kind: Any = setting.type
             try:

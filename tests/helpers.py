@@ -103,3 +103,28 @@ def serving(*command, **options):
 def fetch(address):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=60) as answer:
         return answer.read().decode()
+
+
+def falling(steps):
+    """A loss that learns."""
+    return 0.2 + 2.1 * np.exp(-np.arange(steps) / 60)
+
+
+def record_scalars(id="s", worker=None, **series):
+    with dashtrain.init(id=id, worker=worker) as session:
+        for name, values in series.items():
+            for step, value in enumerate(values):
+                session.log({name: value}, step=step)
+
+
+def record_layers(decades_at, loss=None, **options):
+    """Six layers whose gradients fall by `decades_at(step)` powers of ten towards the input."""
+    weight = np.random.default_rng(0).normal(size=(4, 4))
+    with dashtrain.init(**{"id": "s"} | options) as session:
+        for step, value in enumerate(falling(300) if loss is None else loss):
+            session.log(loss=value, step=step)
+            if step % 10 == 0:
+                sizes = 10.0 ** np.linspace(-decades_at(step), 0, 6)
+                session.report(
+                    step, gradients={f"fc{at}.weight": size * weight for at, size in enumerate(sizes)}
+                )

@@ -9,7 +9,17 @@ from click.testing import CliRunner
 import dashtrain
 from dashtrain.cli import main
 from dashtrain.errors import DashtrainWarning
-from tests.helpers import ROOT, eventually, fetch, rows, run_script, serving
+from tests.helpers import (
+    ROOT,
+    eventually,
+    falling,
+    fetch,
+    record_layers,
+    record_scalars,
+    rows,
+    run_script,
+    serving,
+)
 
 
 def test_app_py_serves_several_stores_and_stops_cleanly(tmp_path):
@@ -75,3 +85,28 @@ def test_the_demo_serves_while_one_net_learns_one_cannot_and_one_blows_up():
     losses = reader.scalars("learning-rate-jump", "loss")["value"]
     assert np.isfinite(losses[:30]).all()
     assert np.isnan(losses[-1])
+    verdicts = {name: rows(reader.findings(name), cause=None) for name in reader.sessions()["name"]}
+    assert {name: [(row["rule"], row["step"]) for row in found] for name, found in verdicts.items()} == {
+        "residual-cnn": [],
+        "deep-sigmoid": [("vanishing_gradients", 0)],
+        "learning-rate-jump": [("divergence", 30)],
+    }
+    assert "First non-finite value: the " in verdicts["learning-rate-jump"][0]["message"]
+
+
+def test_check_exits_with_1_only_on_a_critical_finding():
+    def check(*arguments):
+        result = CliRunner().invoke(main, ["check", *arguments])
+        return result.exit_code, result.stdout
+
+    assert check() == (2, "")
+    record_layers(lambda step: 6, id="ailing")
+    record_scalars(id="well", loss=falling(50))
+    record_scalars(id="broken", loss=[2, 1.9, np.inf])
+    assert check("well") == (0, "Session well: no findings.\n")
+    assert (check("ailing")[0], "WARNING vanishing_gradients" in check("ailing")[1]) == (0, True)
+    status, output = check("--json")
+    (finding,) = json.loads(output, parse_constant=pytest.fail)
+    assert (status, finding["rule"], finding["step"], finding["end_step"]) == (1, "non_finite", 2, None)
+    assert check("--json", "--rules", "non_finite=off") == (0, "[]\n")
+    assert check("unknown")[0] == check("--rules", "nonsense")[0] == 2

@@ -14,7 +14,7 @@ COLUMNS = {
     "learning_rates": "step name value",
     "system": "time name value",
     "spans": "worker name step start duration examples",
-    "findings": "id rule severity worker step end_step layers evidence message",
+    "findings": "id rule severity worker step end_step layers evidence message advice cause",
 }
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from dashtrain.analysis.lines import Lines
 from dashtrain.analysis.sampling import Extremes, Sampling
 from dashtrain.records import Graph, Kind
@@ -79,8 +77,3 @@ def read_throughput(data: WorkerData, sampling: Extremes) -> tuple[str, Curve]:
         if len(curve.steps):
             break
     return name, curve
-
-
-def first_nonfinite(curve: Curve) -> tuple[int, float] | None:
-    bad = np.flatnonzero(~np.isfinite(curve.values))
-    return (int(curve.steps[bad[0]]), float(curve.values[bad[0]])) if len(bad) else None

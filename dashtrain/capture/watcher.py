@@ -39,7 +39,8 @@ class Watcher:
         self._measuring: dict[StepTap, Measurement] = {}
         self._scaler: ScalerWatch | None = None
         self._finalizers: list[weakref.finalize] = []  # type: ignore[type-arg]
-        recorder.watching = True
+        self._saw_training = False
+        recorder.watching, recorder.on_burst = True, self._prepare
 
     def add(
         self,
@@ -99,7 +100,7 @@ class Watcher:
             for log in self._forward.logs:
                 self._record_final_parameters(log.model)
         finally:
-            self._draft, self._measuring = None, {}
+            self._draft, self._measuring, self._recorder.on_burst = None, {}, None
             self._forward.disarm()
             self._forward.end_passes()
             self._backward.remove()
@@ -163,10 +164,16 @@ class Watcher:
         self._end_step()
 
     def _before_step(self, tap: StepTap, optimizer: Optimizer) -> Callable[[], None] | None:
-        if self._draft is None and self._scaler is None and len(self._taps) == 1:
-            return None  # Nearly every step ends here.
-        self.catch_up()
+        if self._scaler:
+            self.catch_up()
         counts = tap is self._counting_tap()
+        if counts:
+            # A rate that is a tensor may live on a device, so it is read at reports only.
+            rates = [
+                rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), float | int)
+            ]
+            if self._recorder.see_rates(self._upcoming, rates):
+                self._prepare()
         self._measuring.pop(tap, None)
         draft = self._draft if counts else self._draft_of_other(tap)
         if draft is None:
@@ -268,7 +275,8 @@ class Watcher:
             return "compiled"
         if any(is_scripted(log.model.root()) for log in self._forward.logs):
             return "scripted"
-        return None if self._forward.saw_training else "no_training_pass"
+        self._saw_training |= self._forward.saw_training  # A burst may begin after its first forward pass.
+        return None if self._saw_training else "no_training_pass"
 
 
 def _later(tensor: torch.Tensor) -> Callable[[], float]:

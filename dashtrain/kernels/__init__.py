@@ -1,6 +1,6 @@
 """Tensors in, summaries out. One contract, and a file per back end."""
 
-from dashtrain.kernels.arrays import Later, is_torch
+from dashtrain.kernels.arrays import Later, Pending, is_torch
 from dashtrain.kernels.dispatch import Launches, prepare, summarize
 from dashtrain.kernels.summary import Summary, Wanted
 from dashtrain.kernels.units import Units, describe_units
@@ -8,6 +8,7 @@ from dashtrain.kernels.units import Units, describe_units
 __all__ = [
     "Later",
     "Launches",
+    "Pending",
     "Summary",
     "Units",
     "Wanted",

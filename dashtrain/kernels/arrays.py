@@ -3,7 +3,8 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,17 @@ T = TypeVar("T")
 
 # A result that may still be on its way from a device. Only the writer thread calls it, and may wait.
 Later: TypeAlias = Callable[[], T]
+
+
+@dataclass(frozen=True, slots=True)
+class Pending(Generic[T]):
+    """A `Later` that can also say, without waiting, whether it has arrived."""
+
+    wait: Later[T]
+    is_ready: Callable[[], bool]
+
+    def __call__(self) -> T:
+        return self.wait()
 
 
 def is_torch(value: object) -> bool:

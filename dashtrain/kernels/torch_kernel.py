@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import torch
 
-from dashtrain.kernels.arrays import Later, pieces
+from dashtrain.kernels.arrays import Later, Pending, pieces
 from dashtrain.kernels.summary import NAN, NARROW, Summary, Wanted, moments
 from dashtrain.records import Bins, Floats
 
@@ -40,11 +40,11 @@ def widened(piece: torch.Tensor) -> torch.Tensor:
     return piece.to(torch.complex128).abs() if piece.is_complex() else piece.double()
 
 
-def fetch(tensor: torch.Tensor) -> Later[Floats]:
+def fetch(tensor: torch.Tensor) -> Pending[Floats]:
     """Start copying a small tensor to the host. Later changes to the tensor do not reach the copy."""
     if not tensor.is_cuda:
         copy = tensor.clone()
-        return lambda: copy.cpu().double().numpy()
+        return Pending(lambda: copy.cpu().double().numpy(), lambda: copy.is_cpu)
     pinned = tensor.to("cpu", non_blocking=True)
     copied = torch.cuda.Event()
     copied.record(torch.cuda.current_stream(tensor.device))
@@ -53,7 +53,7 @@ def fetch(tensor: torch.Tensor) -> Later[Floats]:
         copied.synchronize()
         return pinned.double().numpy()
 
-    return wait
+    return Pending(wait, copied.query)
 
 
 def summarize_tensor(tensor: torch.Tensor, wanted: Wanted, *, implicit_zeros: int = 0) -> Later[Summary]:

@@ -1,14 +1,16 @@
 """What a session collects."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Literal
 
 from dashtrain.errors import ArgumentError
 from dashtrain.records import KINDS, MAX_BINS
+from dashtrain.rules import parse_choices
 
 
 def is_whole(value: object, least: int, most: float = math.inf) -> bool:
@@ -70,12 +72,16 @@ class StatsConfig:
     activations: TensorConfig | None = _EVERYTHING
     extra_memory_mb: float = 256
     eager_reports: bool = False
+    rules: Mapping[str, float | Literal["off"] | None] | str | None = field(default=None, hash=False)
+    webhook: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         _check_switches(self)
         _check(self.every == "auto" or is_whole(self.every, 1), "every", "'auto' or 1 or more", self.every)
         _check(_is_between(self.overhead, 0, 1), "overhead", "a share above 0, such as 0.01", self.overhead)
         _check(_is_between(self.extra_memory_mb, 0, 1e9), "extra_memory_mb", "above 0", self.extra_memory_mb)
+        parse_choices(self.rules)
+        checked_webhook(self.webhook)
         for kind in KINDS:
             value = getattr(self, kind)
             _check(value is None or isinstance(value, TensorConfig), kind, "a TensorConfig or None", value)
@@ -87,6 +93,12 @@ class StatsConfig:
             valid = all(isinstance(pattern, str) for pattern in patterns)
             _check(valid, name, "a list of name patterns, such as ['encoder.*']", given)
             object.__setattr__(self, name, patterns)
+
+
+def checked_webhook(address: object) -> str | None:
+    if address is None or (isinstance(address, str) and re.fullmatch(r"https?://\S+", address)):
+        return address
+    raise ArgumentError("webhook must be an address that starts with https:// or http://.")  # It is a secret.
 
 
 def is_selected(stats: StatsConfig, name: str, layer: str) -> bool:

@@ -32,8 +32,8 @@ class Faults:
         )
 
     @contextmanager
-    def guard(self, doing: str) -> Iterator[None]:
+    def guard(self, doing: str, *, dropped: int = 1) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.failed(doing, error)
+            self.failed(doing, error, dropped=dropped)

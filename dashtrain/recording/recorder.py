@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,23 @@ import msgspec
 from dashtrain.errors import ArgumentError, StoreError
 from dashtrain.kernels import Later
 from dashtrain.names import MAX_NAME_LENGTH, storable
-from dashtrain.recording.config import StatsConfig
+from dashtrain.recording.announcer import Announcer
+from dashtrain.recording.config import StatsConfig, checked_webhook
 from dashtrain.recording.delivery import Delivery
 from dashtrain.recording.drafts import Draft
+from dashtrain.recording.examiner import Examiner
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.plain import plain
 from dashtrain.recording.progress import StepClock, Throughput
-from dashtrain.recording.schedule import Schedule
+from dashtrain.recording.schedule import BURST_STEPS, Schedule
 from dashtrain.recording.snapshots import Arena
 from dashtrain.recording.system import SystemProbe
 from dashtrain.recording.trees import TreeModel
-from dashtrain.recording.values import MAX_DEPTH, as_number, as_time, as_whole
+from dashtrain.recording.trigger import Trigger
+from dashtrain.recording.values import MAX_DEPTH, as_number, as_time, as_whole, is_pending
 from dashtrain.recording.writer import Writer
-from dashtrain.records import KINDS, Facts, Kind, Origin, Report
+from dashtrain.records import KINDS, Facts, Kind, Origin, Points, Report
+from dashtrain.rules import parse_choices
 from dashtrain.store.connection import reading
 from dashtrain.store.sessions import Progress, read_progress
 
@@ -39,6 +44,8 @@ class Recorder:
         self.process = os.getpid()
         self.arena = Arena()
         self.watching = False  # Whether something ends steps by itself, and describes the model.
+        choices = parse_choices(os.environ.get("DASHTRAIN_RULES")) | parse_choices(stats.rules)
+        webhook = checked_webhook(stats.webhook or os.environ.get("DASHTRAIN_WEBHOOK") or None)
         delivery = Delivery(path, origin.writer, self.faults)
         delivery.prepare()
         progress = _find_progress(path, origin, start_step)
@@ -50,8 +57,16 @@ class Recorder:
         self._metadata: object = None
         self._absent: dict[str, str | None] = {}
         self._tree = TreeModel()
+        self._trigger = Trigger()
+        self._losses: deque[tuple[int, float | Later[float]]] = deque(maxlen=100)
+        self._ended: tuple[int, object] = -1, None  # The last step that ended, with its metadata.
+        self.on_burst: Callable[[], None] | None = None
         origin = msgspec.structs.replace(origin, start_step=progress.start_step)
-        self.writer = Writer(origin, delivery, SystemProbe(stats), self.faults, lambda: clock.completed)
+        examiner = Examiner(origin, delivery, choices, Announcer(origin, self.faults, webhook))
+        self.writer = Writer(
+            origin, delivery, SystemProbe(stats), examiner, self.faults, lambda: clock.completed
+        )
+        self.state(Facts.of("rules", choices))
         for kind in KINDS:
             self.explain_absence(kind, "off" if getattr(stats, kind) is None else None)
 
@@ -77,6 +92,45 @@ class Recorder:
             place = self.clock.place(numbers, explicit)
             for name, number in numbers.items():
                 self.writer.put_value((name, place, seconds, number, explicit is None))
+            if (loss := numbers.get("loss")) is not None:
+                self._losses.append((place, loss))
+            # A loss on a device is judged once it has arrived, a step or two late.
+            while self._losses and not is_pending(self._losses[0][1]):
+                place, loss = self._losses.popleft()
+                self._see_loss(place, loss() if callable(loss) else loss)
+
+    def _see_loss(self, step: int, loss: float) -> None:
+        coming = max(step + 1, self.clock.next_step)
+        if self._trigger.loss_broke(loss):
+            self._burst(coming, 1)
+            # The step itself can no longer be measured, but its batch can be named.
+            metadata = (
+                self._ended[1]
+                if self._ended[0] == step
+                else self._metadata
+                if step == self.clock.step
+                else None
+            )
+            if metadata is not None:
+                draft = self.draft(step)
+                draft.seal({}, metadata)
+                self.writer.put(draft.build)
+        elif self._trigger.loss_jumped(loss):
+            self._burst(coming)
+
+    def see_rates(self, step: int, rates: list[float]) -> bool:
+        """Given each group's learning rate just before a step, whether one has jumped."""
+        if not (self.stats.learning_rates and (jump := self._trigger.rate_jumped(rates))):
+            return False
+        points = Points("rate", "learning_rate", [step - 1, step], [time.time()] * 2, list(jump))
+        self.writer.put(lambda: points)
+        self.schedule.burst(step)
+        return True
+
+    def _burst(self, first: int, steps: int = BURST_STEPS) -> None:
+        self.schedule.burst(first, steps)
+        if self.on_burst:
+            self.on_burst()
 
     def _read_numbers(
         self, values: Mapping[Any, Any], prefix: str, numbers: dict[str, float | Later[float]], depth: int
@@ -128,13 +182,14 @@ class Recorder:
         """Count a step, with its report if it has one. A declared example count wins over the one seen."""
         self._throughput.count(step, examples_seen if self._examples is None else self._examples)
         metadata, self._examples, self._metadata = self._metadata, None, None
+        self._ended = step, metadata
         if draft:
             self.submit(draft, metadata)
             self.schedule.reported(step)
 
     def submit(self, draft: Draft, metadata: object = None) -> None:
         draft.seal(self._throughput.totals(draft.step) if self.stats.performance else {}, metadata)
-        self.schedule.spend(draft.cost)
+        self.schedule.spend(draft.step, draft.cost)
         self.writer.put(draft.build, size=4 * draft.size + 1)
 
     def mark_if_skipped(self, step: int, skipped: Later[float]) -> None:

@@ -10,7 +10,9 @@ from dashtrain.recording.config import StatsConfig
 SHORTEST_INTERVAL = 10
 ALLOWANCE_SECONDS = 2.0  # Of reporting, before the overhead budget applies. It keeps a short job dense.
 STEPS_PER_INTERVAL = 1000
-_REPORT_SHARE = 0.7  # Of the overhead. The rest is for logging, the hooks on every step, and the writer.
+BURST_STEPS = 12
+# Of the overhead. The rest is for logging, the hooks on every step, and the writer.
+_REPORT_SHARE, _BURST_SHARE = 0.7, 0.2
 
 
 class Schedule:
@@ -23,7 +25,8 @@ class Schedule:
         self._clock = clock
         self._began = clock()
         self._interval = SHORTEST_INTERVAL
-        self._spent = 0.0
+        self._spent = self._spent_on_bursts = 0.0
+        self._burst = range(0)
         self._last: tuple[int, float, float] | None = None  # The step, the time, and what was spent by then.
         self._costs: deque[float] = deque(maxlen=3)
         self._step_times: deque[float] = deque(maxlen=3)
@@ -33,13 +36,27 @@ class Schedule:
             return step % self._every == 0
         if step == self._first_step or (self._last and step == self._last[0]):
             return True
+        return self._is_regular(step) or (step in self._burst and self._can_afford_burst())
+
+    def burst(self, first: int, steps: int = BURST_STEPS) -> None:
+        """Report these steps too, as far as the budget for bursts goes. A fixed interval stays fixed."""
+        self._burst = range(first, first + steps)
+
+    def _can_afford_burst(self) -> bool:
+        return self._spent_on_bursts < ALLOWANCE_SECONDS + self._overhead * _BURST_SHARE * (
+            self._clock() - self._began
+        )
+
+    def _is_regular(self, step: int) -> bool:
         interval = self._interval
         while interval * STEPS_PER_INTERVAL < step:
             interval *= 2
         return step % interval == 0
 
-    def spend(self, seconds: float) -> None:
+    def spend(self, step: int, seconds: float) -> None:
         self._spent += seconds
+        if step in self._burst and not self._is_regular(step):
+            self._spent_on_bursts += seconds
 
     def reported(self, step: int) -> None:
         """Choose the next interval from what was spent since the report before."""

@@ -13,7 +13,7 @@ from dashtrain.recording.drafts import Draft
 
 Named = tuple[str, str, Any]  # A parameter's name, its layer, and itself.
 
-_COPY_SHARE = 0.9  # Of the memory bound. The rest is for the kernels' blocks.
+_COPY_SHARE = 0.5  # Of the memory bound. The rest is for the kernels: numba alone takes about 100 MB.
 _ALIGNMENT = 64
 _NO_MEMORY: NDArray[np.uint8] = np.empty(0, np.uint8)
 

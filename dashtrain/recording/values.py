@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dashtrain.errors import ArgumentError
-from dashtrain.kernels import Later, is_torch
+from dashtrain.kernels import Later, Pending, is_torch
 from dashtrain.records import MAX_STEP
 
 MAX_DEPTH = 32
@@ -23,17 +23,22 @@ def as_number(value: Any) -> float | Later[float]:
             from dashtrain.kernels.torch_kernel import fetch, local
 
             later = fetch(local(value))
-            return lambda: float(later().item())
+            return Pending(lambda: float(later().item()), later.is_ready)
     elif isinstance(value, Real | Decimal | np.bool_):
         return float(value)
     elif hasattr(value, "__array__") and math.prod(getattr(value, "shape", (2,))) == 1:
         if hasattr(value, "copy_to_host_async"):  # JAX: immutable, and perhaps still being computed.
             value.copy_to_host_async()
-            return lambda: float(np.asarray(value).item())
+            return Pending(lambda: float(np.asarray(value).item()), value.is_ready)
         if isinstance(item := np.asarray(value).item(), Real):
             return float(item)
     shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
     raise ArgumentError(f"it is a {type(value).__name__}{shape}, not one real number")
+
+
+def is_pending(number: float | Later[float]) -> bool:
+    """Whether reading it might wait for a device."""
+    return callable(number) and not (isinstance(number, Pending) and number.is_ready())
 
 
 def as_whole(value: Any, what: str) -> int:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from dashtrain.kernels import Later
 from dashtrain.recording.delivery import Delivery
+from dashtrain.recording.examiner import Examiner
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.system import SystemProbe
 from dashtrain.records import Batch, Origin, Points, Record, Status
@@ -32,12 +33,14 @@ class Writer:
         origin: Origin,
         delivery: Delivery,
         probe: SystemProbe,
+        examiner: Examiner,
         faults: Faults,
         completed_step: Callable[[], int | None],
     ) -> None:
         self.delivery = delivery
         self._origin = origin
         self._probe = probe
+        self._examiner = examiner
         self._faults = faults
         self._completed_step = completed_step
         self._values: deque[Value] = deque()
@@ -97,10 +100,12 @@ class Writer:
             began = time.monotonic()
             with self._faults.guard("writing"):
                 self._send_queued(request if isinstance(request, str) else "running", urgent=bool(request))
+            if request and not isinstance(request, str):
+                request.put(self.delivery.caught_up)
+            with self._faults.guard("diagnosing", dropped=0):
+                self._examiner.look(is_last=isinstance(request, str))
             if isinstance(request, str):
                 break
-            if request:
-                request.put(self.delivery.caught_up)
             try:
                 request = self._requests.get(timeout=max(began + COMMIT_SECONDS - time.monotonic(), 0.01))
             except queue.Empty:
@@ -141,6 +146,7 @@ class Writer:
             return
         self._sequence, self._last_sent, self._last_step = self._sequence + 1, time.monotonic(), last_step
         batch = Batch(self._origin, self._sequence, records, status, last_step, self._faults.dropped)
+        self._examiner.note(records)
         self.delivery.send(batch, is_heartbeat=is_heartbeat)
 
     def _take_deferred(self, count: int) -> tuple[list[Record], int]:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from dashtrain.errors import NotFound, StoreError, StoreMissing
 from dashtrain.names import natural_key, storable
-from dashtrain.store import sessions
+from dashtrain.store import diagnoses, sessions
 from dashtrain.store.connection import Connection, reading
 from dashtrain.store.histories import RowCache
 from dashtrain.store.sessions import Pulse, Revisions, SessionRow, WorkerRow
@@ -97,6 +97,11 @@ class Catalog:
         lists, _ = self._ask_each(sessions.list_sessions)
         by_id = {row.id: row for rows in reversed(lists) for row in rows}
         return sorted(by_id.values(), key=lambda row: (row.started, row.id))
+
+    def list_headlines(self) -> dict[str, tuple[int, str]]:
+        """By session, the rank and rule of the gravest finding that its job has noted, if above `info`."""
+        found, _ = self._ask_each(diagnoses.list_headlines)
+        return {session: headline for each in reversed(found) for session, headline in each.items()}
 
     def stamp(self) -> Hashable | None:
         """Equal stamps mean that no store has changed, and it takes no connection. None if it cannot tell."""

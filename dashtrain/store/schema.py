@@ -83,6 +83,10 @@ CREATE TABLE _envelopes (
     last_step INTEGER NOT NULL, first_step INTEGER NOT NULL, layout INTEGER NOT NULL, cells BLOB NOT NULL);
 
 CREATE INDEX _envelopes_by_step ON _envelopes (worker, kind, level, last_step, first_step, layout);
+
+CREATE TABLE _diagnoses (
+    worker INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, rank INTEGER NOT NULL, rule TEXT NOT NULL,
+    complete_at INTEGER, key TEXT NOT NULL, json TEXT NOT NULL);
 """
 
 _POINTS_WITH_NAMES = """

@@ -39,13 +39,14 @@ class Revisions(NamedTuple):
 
 
 class Pulse(NamedTuple):
-    """Cheap to read, and different whenever the list of sessions or a status in it is."""
+    """Cheap to read, and different whenever the list of sessions, or a status or headline in it, is."""
 
     newest_started: float | None
     newest: str | None
     attempts: int
     alive: int
     unended: int
+    headlines: str | None
 
 
 class Progress(NamedTuple):
@@ -71,7 +72,8 @@ def read_pulse(connection: Connection) -> Pulse:
     row = connection.execute(
         """SELECT max(started), key, (SELECT count(*) FROM _attempts),
                (SELECT count(*) FROM _attempts WHERE status = 'running' AND heartbeat >= ?),
-               (SELECT count(*) FROM _attempts WHERE status = 'running')
+               (SELECT count(*) FROM _attempts WHERE status = 'running'),
+               (SELECT group_concat(worker || rule || rank) FROM _diagnoses WHERE rank)
            FROM _sessions""",
         (time.time() - LOST_AFTER_SECONDS,),
     )

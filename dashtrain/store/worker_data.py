@@ -19,7 +19,7 @@ from dashtrain.records import (
     unpack_cells,
     unpack_histogram,
 )
-from dashtrain.store import curves, histories
+from dashtrain.store import curves, diagnoses, histories
 from dashtrain.store.connection import Connection
 from dashtrain.store.curves import ALL_STEPS, Curve, StepRange
 from dashtrain.store.histories import History, RowCache, TensorFilter
@@ -65,6 +65,24 @@ class WorkerData:
         ).fetchone()
         return json.loads(row[0]) if row else {}
 
+    def read_facts_stamp(self) -> object:
+        """Cheap, and different once the graph or the model's totals have been stated anew."""
+        query = (
+            "SELECT rowid, length(json) FROM _facts WHERE worker = :worker AND section IN ('graph', 'model')"
+        )
+        return self._query(query).fetchall()
+
+    def read_diagnosis(self) -> diagnoses.CachedDiagnosis | None:
+        return diagnoses.read_diagnosis(self._connection, self.worker.key)
+
+    def read_progress_mark(self) -> int:
+        return diagnoses.read_progress_mark(self._connection, self.worker.key)
+
+    def read_attempt_start(self) -> int:
+        """Of the latest attempt, in epoch milliseconds."""
+        query = "SELECT started FROM _attempts WHERE worker = :worker ORDER BY number DESC LIMIT 1"
+        return int(1000 * self._query(query).fetchone()[0])
+
     def read_graph(self) -> Graph:
         return msgspec.convert(self.read_facts("graph"), Graph)
 
@@ -103,6 +121,31 @@ class WorkerData:
         ).fetchone()
         return (row[0], np.nan if row[1] is None else row[1]) if row else None
 
+    def read_stretch(self, family: str, name: str, within: StepRange) -> tuple[Integers, Floats]:
+        """Every step and value in a range. They come as one row, for the reason given in `bulk`."""
+        texts = self._query(
+            """SELECT group_concat(step), group_concat(coalesce(value, 'nan')) FROM (
+                   SELECT * FROM _points WHERE series = :series AND step BETWEEN :first AND :last
+                   ORDER BY step)""",
+            series=self._series(family, name),
+            first=within[0],
+            last=within[1],
+        ).fetchone()
+        parts: list[list[str]] = [text.split(",") if text else [] for text in texts]
+        return np.array(parts[0], np.int64), np.array(parts[1], np.float64)
+
+    def find_stretch_end(self, scalar: str, after: int, points: int, reports: int) -> int:
+        """The step up to which there are at most so many values of a scalar, and so many reports."""
+        ends = self._query(
+            f"""SELECT (SELECT step FROM _points WHERE series = :series AND step > :after
+                        ORDER BY step LIMIT 1 OFFSET {points - 1}),
+                       (SELECT step FROM _reports WHERE worker = :worker AND step > :after
+                        ORDER BY step LIMIT 1 OFFSET {reports - 1})""",
+            series=self._series("scalar", scalar),
+            after=after,
+        ).fetchone()
+        return min((int(end) for end in ends if end is not None), default=ALL_STEPS[1])
+
     def read_curve(self, family: str, name: str, *, buckets: int, within: StepRange = ALL_STEPS) -> Curve:
         return curves.read_curve(
             self._connection, self.worker.key, family, name, buckets_wanted=buckets, within=within
@@ -120,6 +163,27 @@ class WorkerData:
         assert set(columns) <= set(REPORT_COLUMNS)
         select = f"SELECT {', '.join(columns)} FROM _reports WHERE worker = :worker AND {self._in_view}"
         return list(self._query(f"{select} ORDER BY step"))
+
+    def list_skipped_steps(self, within: StepRange) -> list[int]:
+        rows = self._query(
+            f"""SELECT step FROM _reports WHERE worker = :worker AND {self._in_view} AND skipped
+                AND step BETWEEN :first AND :last ORDER BY step""",
+            first=within[0],
+            last=within[1],
+        )
+        return [step for (step,) in rows]
+
+    def read_metadata(self, step: int) -> str | None:
+        query = (
+            f"SELECT max(metadata) FROM _reports WHERE worker = :worker AND {self._in_view} AND step = :step"
+        )
+        found: str | None = self._query(query, step=step).fetchone()[0]
+        return found
+
+    def find_step_at(self, time: float) -> int:
+        """Of the last report by then, or 0."""
+        query = f"SELECT max(step) FROM _reports WHERE worker = :worker AND {self._in_view} AND time <= :time"
+        return int(self._query(query, time=time).fetchone()[0] or 0)
 
     def read_latest(self, column: str) -> Any:
         """The value in the last report that has one, or None."""
@@ -165,12 +229,16 @@ class WorkerData:
         ]
         return min(sides, key=lambda each: abs(each - step), default=None)
 
-    def read_tables(self, kind: TableKind) -> Iterator[tuple[int, Layout, Floats]]:
+    def read_tables(
+        self, kind: TableKind, within: StepRange = ALL_STEPS
+    ) -> Iterator[tuple[int, Layout, Floats]]:
         """Per report in step order, cells of (columns, tensors)."""
         for step, layout_id, packed in self._query(
             f"""SELECT step, layout, cells FROM _tables WHERE worker = :worker AND kind = :kind
-                AND {self._in_view} ORDER BY step""",
+                AND {self._in_view} AND step BETWEEN :first AND :last ORDER BY step""",
             kind=kind,
+            first=within[0],
+            last=within[1],
         ):
             layout = self._layouts.read(layout_id)
             yield step, layout, unpack_cells(packed, layout)[0]

@@ -19,6 +19,11 @@ class StoreWriter:
         self._connection: Connection | None = None
         self._file: tuple[int, int] | None = None
 
+    @property
+    def connection(self) -> Connection | None:
+        """The one that is open, if any."""
+        return self._connection
+
     def open(self, *, check: bool = False) -> Connection:
         """Raises `StoreMissing`, once, if the file that was open has been deleted or replaced."""
         if self._file is not None and self._identity() != self._file:

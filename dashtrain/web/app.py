@@ -7,7 +7,9 @@ from pathlib import Path
 import flask
 from dash import Dash
 
+from dashtrain.diagnosis.verdicts import Verdicts
 from dashtrain.errors import ArgumentError
+from dashtrain.rules import parse_choices
 from dashtrain.settings import Settings, StorePath, store_path
 from dashtrain.store.catalog import Catalog
 from dashtrain.web import frame
@@ -26,7 +28,12 @@ class Dashboard(Dash):
 
     def __init__(self, stores: list[Path], settings: Settings) -> None:
         self._catalog = Catalog(stores)
-        context = Context(self._catalog, settings, self.get_relative_path)
+        context = Context(
+            self._catalog,
+            settings,
+            self.get_relative_path,
+            Verdicts(parse_choices(settings.rules), may_lag=True),
+        )
         server = flask.Flask("dashtrain", static_folder=None)
         server.json.sort_keys = False  # type: ignore[attr-defined]  # Layers come in forward order.
         server.register_blueprint(train_routes(context))  # Before Dash's own, so that `/` is ours.

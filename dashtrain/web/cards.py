@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from dashtrain.diagnosis.wording import titles
 from dashtrain.store.curves import Curve
 from dashtrain.web import formats, widgets
 from dashtrain.web.context import Subject
@@ -12,17 +13,22 @@ from dashtrain.web.figures.curves import has_outliers, scalar_figure
 from dashtrain.web.guides import Guide
 from dashtrain.web.i18n import _
 
+_MOST_MARKS = 12
+
 
 def step_axis(subject: Subject) -> StepAxis:
     worker = subject.data.worker
     last_step = worker.last_step
     if last_step and worker.status == "running":  # Up to 3% ahead, so that not every step moves every chart.
         last_step |= (1 << max(last_step.bit_length() - 6, 0)) - 1
+    # One that holds from the first step has no moment to mark, and NaN has marks of its own.
+    causes = [each for each in subject.findings if each.step and not each.cause and each.rule != "non_finite"]
     return StepAxis(
         f"{subject.session.row.id} {worker.name}",
         last_step,
         subject.view.zoom,
         subject.data.list_restarts(),
+        [(each.step, each.severity, titles(_)[each.rule]) for each in causes[:_MOST_MARKS]],
     )
 
 

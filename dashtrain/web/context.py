@@ -1,13 +1,17 @@
 """What pages are given: the app's own state, and the session that a view points to."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
 
 from dashtrain.analysis.sampling import Extremes
+from dashtrain.diagnosis.findings import Finding
+from dashtrain.diagnosis.verdicts import Verdict, Verdicts
 from dashtrain.errors import NotFound
 from dashtrain.recent import Recent
 from dashtrain.settings import Settings
@@ -25,7 +29,13 @@ class Context:
     catalog: Catalog
     settings: Settings
     path: Callable[[str], str]  # From a route to its address under the app's prefix.
+    verdicts: Verdicts
     rendered: Recent[tuple[object, dict[Any, Any]]] = field(default_factory=lambda: Recent(16 * 2**20))
+
+    def stamp(self) -> Hashable | None:
+        """Equal stamps mean that no page has changed. None if that cannot be told so cheaply."""
+        stamp = self.catalog.stamp()
+        return stamp and (stamp, self.verdicts.unfinished_calls)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,19 @@ class Subject:
     view: View
     session: SessionData
     data: WorkerData
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        """None if a rule has failed, which must not take the charts with it."""
+        try:
+            return self.context.verdicts.of_worker(self.session, self.data)
+        except Exception:
+            logging.getLogger("dashtrain").exception("The diagnosis failed.")
+            return None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.verdict.findings if self.verdict else []
 
     def sampling(self, most_buckets: int | None = None) -> Extremes:
         buckets = self.context.settings.max_chart_points

@@ -9,7 +9,9 @@ from typing import Any
 
 from dash import ALL, ClientsideFunction, Dash, Input, Output, State, dcc, html
 
+from dashtrain.diagnosis.wording import titles
 from dashtrain.errors import DashtrainError
+from dashtrain.rules import parse_choices
 from dashtrain.store.catalog import Survey
 from dashtrain.store.curves import ALL_STEPS
 from dashtrain.store.sessions import SessionRow, WorkerRow
@@ -107,7 +109,7 @@ def register(app: Dash, context: Context) -> None:
     # In one callback, since a dropdown forgets a value that arrives before its options.
     poll(
         app,
-        context.catalog,
+        context.stamp,
         "header",
         [("session", "options"), ("problems", "children"), *_NO_HEADER],
         header,
@@ -140,8 +142,17 @@ def _status_label(status: str) -> str:
 
 
 def _session_list(context: Context, survey: Survey) -> Parts:
+    headlines, choices, named = (
+        context.catalog.list_headlines(),
+        parse_choices(context.settings.rules),
+        titles(_),
+    )
+
     def option(row: SessionRow) -> dict[str, str]:
         name = f"{row.project} / {row.name}" if row.project else row.name
+        rank, rule = headlines.get(row.id, (0, ""))
+        if rank and choices.get(rule, 1) is not None:
+            name += f" · {'✕' if rank > 1 else '△'} {named.get(rule, rule)}"
         label = f"{name} · {datetime.fromtimestamp(row.started):%m-%d %H:%M}"
         label += "" if row.status == "finished" else f" · {_status_label(row.status)}"
         return {"label": label, "value": row.id, "search": f"{label} {row.id}"}

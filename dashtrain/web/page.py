@@ -52,10 +52,11 @@ class Page:
                     yield context.catalog.paths, lambda: {instead: _welcome(context), hidden: True}
                     return
                 revisions, row = subject.session.read_revisions(), subject.session.row
-                state = row, revisions if self.follows_system_samples else revisions.training
+                news = revisions if self.follows_system_samples else revisions.training
+                state = row, news, context.verdicts.unfinished_calls
                 yield state, lambda: render(subject)
 
-        poll(app, context.catalog, self.name, [*self.targets, instead, hidden], source)
+        poll(app, context.stamp, self.name, [*self.targets, instead, hidden], source)
 
 
 def _unavailable(error: DashtrainError) -> html.Div:

@@ -1,7 +1,7 @@
 """Keeping parts of a page up to date, and sending only the parts that changed."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +10,6 @@ from dash import ClientsideFunction, Dash, Input, Output, State, dcc, no_update
 from dash.exceptions import PreventUpdate
 
 from dashtrain.recent import Recent
-from dashtrain.store.catalog import Catalog
 from dashtrain.web.i18n import language
 from dashtrain.web.view import View
 
@@ -25,7 +24,9 @@ def poll_stores(name: str) -> list[Any]:
     return [dcc.Store(id=f"{name}-poll"), dcc.Store(id=f"{name}-busy"), dcc.Store(id=f"{name}-seen")]
 
 
-def poll(app: Dash, catalog: Catalog, name: str, targets: Sequence[Target], source: Source) -> None:
+def poll(
+    app: Dash, read_stamp: Callable[[], Hashable | None], name: str, targets: Sequence[Target], source: Source
+) -> None:
     # Dash drops the answer to a callback that has been asked again, so one that is slower than the interval
     # would never paint. The browser therefore lets a tick through only when no answer is outstanding.
     app.clientside_callback(
@@ -48,7 +49,7 @@ def poll(app: Dash, catalog: Catalog, name: str, targets: Sequence[Target], sour
         running=[(Output(f"{name}-busy", "data"), True, False)],
     )
     def refresh(_poll: object, search: str | None, seen: list[int] | None) -> list[Any]:
-        stamp, asked = catalog.stamp(), (search, language())
+        stamp, asked = read_stamp(), (search, language())
         if seen and stamp and tokens.get((stamp, asked)) == seen[0]:
             raise PreventUpdate
         with source(View.parse(search)) as (state, render):

@@ -7,7 +7,7 @@ from selenium.webdriver import ActionChains
 
 import dashtrain
 from dashtrain.demo import ResidualCNN
-from tests.helpers import eventually, logged, report_noise, rows
+from tests.helpers import eventually, logged, record_layers, report_noise, rows
 from tests.training import train, watched
 
 
@@ -149,3 +149,13 @@ def test_a_drag_zooms_the_whole_page_and_a_click_opens_a_layer(browser):
             "return [...document.querySelectorAll('body, main')].map(e => e.scrollWidth - e.clientWidth)"
         )
         eventually(lambda overflow=overflow: browser.script(overflow) == [0, 0], 10)
+
+
+def test_the_verdict_takes_no_click_and_its_evidence_one(browser):
+    record_layers(lambda step: 6 * (step >= 100))
+    browser.open("overview")
+    browser.wait_for_text("#notices", "Gradients vanish in 4 layers, from fc0 to fc3, since step 100")
+    browser.click("#notices a", "Show fc0")
+    browser.wait_for_text("#layer-table", "fc0")
+    browser.wait_for_text("#layer-findings", "Gradients vanish")
+    browser.wait_for_text("#zoom", "Steps 80–200")

@@ -275,6 +275,7 @@ def test_a_cell_run_again_with_a_new_model_ends_the_old_session():
 def test_a_huge_parameter_stays_within_the_memory_bound():
     script = """
         import resource, sys, torch, dashtrain
+        dashtrain.kernels.numba_kernel.NUMBA.wait()
         model = torch.nn.Linear(10_000, 5_000, bias=False)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         model.weight.grad = torch.ones_like(model.weight)
@@ -296,7 +297,7 @@ def test_a_huge_parameter_stays_within_the_memory_bound():
 def test_a_sample_meets_every_column():
     model = nn.Linear(64, 64, bias=False)
     model, optimizer, session = watched(
-        model, stats=dashtrain.StatsConfig(extra_memory_mb=4096 / 2**20 / 0.9)
+        model, stats=dashtrain.StatsConfig(extra_memory_mb=4096 / 2**20 / 0.5)
     )
     model.weight.grad = (torch.arange(64) % 4 == 0).float().expand(64, 64).clone()
     optimizer.step()

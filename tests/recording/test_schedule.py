@@ -11,7 +11,7 @@ def simulate(steps, step_seconds, report_seconds, first=0, **options):
         now += step_seconds
         if schedule.due(step):
             now += report_seconds
-            schedule.spend(report_seconds)
+            schedule.spend(step, report_seconds)
             schedule.reported(step)
             assert schedule.due(step)
             reported.append(step)

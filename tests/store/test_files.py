@@ -157,7 +157,7 @@ def test_many_processes_create_and_write_one_store_while_it_is_read(store):
         print(flush=True), input()
         with dashtrain.init(id="shared", worker=int(sys.argv[1])) as session:
             for step in range(300):
-                session.log(loss=step + 1000 * int(sys.argv[1]))
+                session.log(count=step + 1000 * int(sys.argv[1]))
                 if step % 30 == 0:
                     session.report(step, parameters={"w": numpy.ones(3)})
                     assert session.flush()

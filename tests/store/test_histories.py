@@ -15,7 +15,7 @@ def report(step, values):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_histories_keep_every_tensors_extremes(attempts, monkeypatch, seed):
-    monkeypatch.setattr(histories, "_MAX_ROWS", 40)
+    monkeypatch.setattr(histories, "_FEW_ROWS", 20)
     random = np.random.default_rng(seed)
     origin, truth, position = attempts.begin(), {}, 0
     for round in range(8):

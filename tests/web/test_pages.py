@@ -119,7 +119,7 @@ def test_a_spike_is_clipped_and_marked_and_a_nan_is_labelled(view):
     assert 2 < figure["layout"]["yaxis"]["range"][1] < 2.5
     assert marks(figure, WARNING) == {1234: "7e19, off the scale"}
     assert marks(figure, CRITICAL) == {4321: "NaN", 4900: "−∞"}
-    assert "The loss became NaN at step 4,321." in viewer.text("notices")
+    assert "The loss was NaN at step 4,321, and then recovered." in viewer.text("notices")
     assert view("overview", "?unclipped=loss").figure("loss")["layout"]["yaxis"]["range"][1] > 7e19
 
 

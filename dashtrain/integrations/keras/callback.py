@@ -57,6 +57,10 @@ class DashtrainCallback(SessionCallback, keras.callbacks.Callback):  # type: ign
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         recorder = self._recorder
         assert recorder
+        rate = inner_optimizer(self._model)._learning_rate
+        # A schedule's rate would have to be computed, and JAX's fetched, so those are read at reports only.
+        if isinstance(rate, keras.Variable) and getattr(self._model, "_jax_state_synced", True):
+            recorder.see_rates(self._step, [_number(rate)])
         coming = range(self._step, self._step + self._model.steps_per_execution)
         if self._measurement is None and any(map(recorder.schedule.due, coming)):
             self._absent = find_absences(self._model)

@@ -62,6 +62,7 @@ class StepAxis:
     last_step: int | None
     zoom: StepRange = ALL_STEPS
     restarts: Sequence[int] = ()
+    findings: Sequence[tuple[int, str, str]] = ()  # Where each cause began, with its severity and title.
 
 
 def cell_edges(steps: Integers) -> Floats:
@@ -111,19 +112,32 @@ def over_steps(traces: list[Trace], axis: StepAxis, steps: Integers, **layout: A
     for step in axis.restarts[-20:]:
         if first <= step <= last:
             add_rule(figure, step, MUTED, _("restart") if step == axis.restarts[-1] else "", at_top=False)
+    is_map = any(trace.get("type") == "heatmap" for trace in traces)  # No label would read on it.
+    marks = [mark for mark in axis.findings if first <= mark[0] <= last]
+    for index, (step, severity, title) in enumerate(marks):
+        colour = {"critical": CRITICAL, "warning": WARNING}.get(severity, MUTED)
+        add_rule(figure, step, colour, "" if index or is_map else title, on_left=True)
     return figure
 
 
-def add_rule(figure: Figure, step: int, colour: str, label: str, *, at_top: bool = True) -> None:
-    """A labelled vertical line."""
+def add_rule(
+    figure: Figure, step: int, colour: str, label: str, *, at_top: bool = True, on_left: bool = False
+) -> None:
+    """A labelled vertical line. The label changes sides where there is no room."""
     line = {"color": colour, "width": 1, "dash": "dot"}
     place = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
     figure["layout"]["shapes"].append({"type": "line", "line": line, **place})
     if label:
         first, last = figure["layout"]["xaxis"]["range"]
+        on_left = step - first > (last - first) * (0.2 if on_left else 0.7)
         figure["layout"]["annotations"].append(
-            {"x": step, "y": 0.93 if at_top else 0, "yref": "paper", "yanchor": "top" if at_top else "bottom"}
-            | {"xanchor": "left" if step - first < (last - first) * 0.7 else "right", "showarrow": False}
+            {
+                "x": step,
+                "y": 0.93 if at_top else 0,
+                "yref": "paper",
+                "yanchor": "top" if at_top else "bottom",
+            }
+            | {"xanchor": "right" if on_left else "left", "showarrow": False}
             | {"text": as_text(label), "font": {"color": colour, "size": 11}}
         )
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from dashtrain.analysis.drawing import Drawing, Link, Placed
@@ -19,7 +20,12 @@ _LABEL_CHARACTERS = 25
 
 
 def canvas(
-    drawing: Drawing, state: LatestState, *, by_layer: bool, selected: str | None
+    drawing: Drawing,
+    state: LatestState,
+    *,
+    by_layer: bool,
+    selected: str | None,
+    health: Mapping[str, tuple[str, str]],
 ) -> tuple[list[Element], int, int]:
     """The elements, and the width and height that they need."""
     left, top, right, bottom = drawing.bounds
@@ -54,9 +60,16 @@ def canvas(
         classes += ["selected"] if any(vertex.name == selected for vertex in vertices) else []
         classes += ["idle"] if all(_is_idle(vertex) for vertex in vertices) else []
         title, detail, data = _title(placed), _detail(box), {"layer": box.name if box.vertex else ""}
-        if any(_is_broken(vertex, state) for vertex in vertices):
+        # "critical" sorts first.
+        severity, name = min(
+            (health[each.name] for each in vertices if each.name in health), default=("", "")
+        )
+        if severity == "critical" or any(_is_broken(vertex, state) for vertex in vertices):
             classes.append("broken")
-            detail = f"✕ {_('NaN or ∞')}"
+            detail = f"✕ {name if severity == 'critical' else _('NaN or ∞')}"
+        elif severity:
+            classes.append("ailing")
+            detail = f"△ {name}"
         elif bounds and (value := _value(vertices, state, by_layer)) is not None:
             share = _share(value, bounds)
             classes.append("measured")

@@ -99,4 +99,4 @@ def outliers(values: Floats) -> Any:
         low, high = min(low, first), max(high, first)
     distance, unit = np.maximum(values - high, low - values), max(high - low, spread)
     far = distance > 4 * unit
-    return far if far.mean() <= 0.05 else distance > 1000 * unit
+    return far if far.mean() <= 0.1 else distance > 1000 * unit

@@ -4,8 +4,10 @@ from typing import Any
 
 from dash import html
 
+from dashtrain.diagnosis.advice import general_advice
+from dashtrain.diagnosis.wording import titles
 from dashtrain.web import widgets
-from dashtrain.web.guides import guides
+from dashtrain.web.guides import guides, rule_guides
 from dashtrain.web.i18n import _
 from dashtrain.web.view import View
 
@@ -17,7 +19,10 @@ def layout(view: View) -> list[Any]:
         (_("Dotted floor"), _("Where zero is drawn on a logarithmic axis.")),
         (
             _("Dotted upright"),
-            _("A restart. What the earlier attempt wrote after it is hidden, but still stored."),
+            _(
+                "Where a finding began, or a restart. What an earlier attempt wrote after that is still "
+                "stored."
+            ),
         ),
         (_("Drag"), _("Zooms every chart of the page into those steps. A double click zooms out.")),
         (_("Address bar"), _("Holds the session, layer, zoom and switches. Copy it to share the view.")),
@@ -25,6 +30,13 @@ def layout(view: View) -> list[Any]:
     charts = [
         html.Div([html.H3(guide.title), html.P([html.Strong(guide.good), " ", guide.advice])])
         for guide in guides().values()
+    ]
+    meanings, advice = rule_guides(), general_advice(_)
+    rules = [
+        html.Div(
+            [html.H3([title, " ", html.Code(rule)]), html.P([html.Strong(meanings[rule]), " ", advice[rule]])]
+        )
+        for rule, title in titles(_).items()
     ]
     sections = [
         html.H1(_("Help")),
@@ -42,6 +54,15 @@ def layout(view: View) -> list[Any]:
                 "to Session.report()."
             )
         ),
+        html.H2(_("Findings")),
+        html.P(
+            _(
+                "A cause comes first, with what it led to folded under it. One that no longer holds stays, "
+                "marked as over. To mute a rule or change its threshold, start the dashboard with --rules "
+                "dead_units=off,saturation=0.9."
+            )
+        ),
+        html.Div(rules, className="guides"),
         html.H2(_("Marks and gestures")),
         widgets.table(marks),
         html.H2(_("Reading the charts")),

@@ -9,7 +9,7 @@ from dashtrain.analysis.layer import read_histogram_history, read_layer, read_ne
 from dashtrain.analysis.lines import Lines
 from dashtrain.records import KINDS, Graph, Kind, TableKind, Vertex
 from dashtrain.store.histories import History
-from dashtrain.web import cards, formats, tables, widgets
+from dashtrain.web import cards, findings, formats, tables, widgets
 from dashtrain.web.context import Subject
 from dashtrain.web.figures import histograms
 from dashtrain.web.figures.layers import named_figure, spread_figure
@@ -18,13 +18,14 @@ from dashtrain.web.i18n import _
 
 _CHARTS = ("layer-ratios", "layer-magnitudes", "layer-output", "layer-rates")
 _HISTOGRAMS = tuple(f"layer-{kind}" for kind in KINDS)
-SLOTS = ("layer-table", *_CHARTS, "layer-histograms", *_HISTOGRAMS, "layer-counts")
+SLOTS = ("layer-findings", "layer-table", *_CHARTS, "layer-histograms", *_HISTOGRAMS, "layer-counts")
 _BUCKETS = 160
 _MOST_CHOICES = 12
 
 
 def skeleton() -> list[Any]:
     return [
+        html.Div(id="layer-findings", className="notices"),
         widgets.slot("layer-table", "columns"),
         *(widgets.slot(name, "half") for name in _CHARTS),
         html.Div(id="layer-histograms", className="heading"),
@@ -61,6 +62,7 @@ class _LayerCards:
 
     def all(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"layer-table": self._table(), "layer-output": self._output()}
+        parts["layer-findings"] = findings.about_layer(self._subject, self._vertex.name)
         if self._vertex.parameters:
             parts |= {
                 "layer-ratios": self._ratios(),

@@ -8,6 +8,7 @@ from dash import dcc, html
 from dashtrain.analysis.drawing import draw
 from dashtrain.analysis.folding import fold
 from dashtrain.analysis.layer import read_latest_state
+from dashtrain.diagnosis.wording import titles
 from dashtrain.records import Graph, Kind, Vertex
 from dashtrain.web import cards, formats, widgets
 from dashtrain.web.context import Subject
@@ -60,7 +61,7 @@ def _skeleton(view: View) -> list[Any]:
 
 
 def _render(subject: Subject) -> Parts:
-    return subject.of_reports("model", cards.step_axis(subject), lambda: _parts(subject))
+    return subject.of_reports("model", (cards.step_axis(subject), subject.findings), lambda: _parts(subject))
 
 
 def _parts(subject: Subject) -> dict[Target, Any]:
@@ -72,7 +73,13 @@ def _parts(subject: Subject) -> dict[Target, Any]:
     state = read_latest_state(subject.data, measure)
     root = fold(graph, opened=view.wholes("open"), shut=view.wholes("shut"), selected=view.text("layer"))
     by_layer = measure is not None and measure[0] == "activations"
-    elements, width, height = canvas(draw(graph, root), state, by_layer=by_layer, selected=selected)
+    elements, width, height = canvas(
+        draw(graph, root),
+        state,
+        by_layer=by_layer,
+        selected=selected,
+        health={} if measure else _health(subject),
+    )
 
     labels = {
         "health": _("Health"),
@@ -96,6 +103,13 @@ def _parts(subject: Subject) -> dict[Target, Any]:
         ("layer-shown", "data"): selected,
         **{(name, "children"): children for name, children in layer.render(subject, graph, vertex).items()},
     }
+
+
+def _health(subject: Subject) -> dict[str, tuple[str, str]]:
+    """By layer, the severity and title of the first finding that holds there."""
+    holding = [each for each in reversed(subject.findings) if each.rank and each.end_step is None]
+    names = titles(_) | {"non_finite": _("First NaN or ∞")}
+    return {layer: (each.severity, names[each.rule]) for each in holding for layer in each.layers}
 
 
 def _chosen(graph: Graph, name: str | None) -> Vertex | None:

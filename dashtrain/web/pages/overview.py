@@ -8,14 +8,13 @@ from dash import html
 from dashtrain.analysis.lines import Lines
 from dashtrain.analysis.overview import (
     Trends,
-    first_nonfinite,
     read_performance,
     read_throughput,
     read_trends,
 )
 from dashtrain.analysis.sampling import LOSS
 from dashtrain.names import natural_key
-from dashtrain.web import cards, formats, tables, widgets
+from dashtrain.web import cards, findings, formats, tables, widgets
 from dashtrain.web.context import Subject
 from dashtrain.web.figures import layers as figures
 from dashtrain.web.figures.base import StepAxis
@@ -72,14 +71,7 @@ def _render(subject: Subject) -> Parts:
 
 
 def _notices(subject: Subject) -> list[Any]:
-    data, notices = subject.data, []
-    if found := first_nonfinite(data.read_curve("scalar", LOSS, buckets=64)):
-        step, value = found
-        text = _("The loss became {value} at step {step}.").format(
-            value=formats.number(value), step=formats.count(step)
-        )
-        around = {"steps": f"{max(step - 30, 0)}-{step + 10}"}
-        notices.append(widgets.notice("critical", text, " ", widgets.choose(_("Zoom to it"), around, "link")))
+    data, notices = subject.data, findings.verdict(subject)
     if data.worker.status == "lost":
         notices.append(
             widgets.notice(

@@ -1,0 +1,166 @@
+"""The networks and their data. Each has a `stem`, a `body` and a `head`, so that a fault fits any of them."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+CONTEXT, SYMBOLS = 24, 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    depth: int
+    activation: type[nn.Module] = nn.ReLU
+
+
+@cache
+def digits() -> tuple[Tensor, Tensor]:
+    """Pixels from 0 to 1, and labels."""
+    pixels, labels = load_digits(return_X_y=True)
+    return torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels)
+
+
+@cache
+def text() -> tuple[Tensor, Tensor]:
+    """Windows of the Python language reference, which every Python carries, and the same one symbol on."""
+    symbols = torch.tensor(
+        list(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")[:100_000])
+    )
+    windows = symbols.unfold(0, CONTEXT + 1, 7)
+    return windows[:, :-1], windows[:, 1:]
+
+
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module, gated: bool = False) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*layers)
+        self.gate = nn.Parameter(torch.zeros(1)) if gated else 1
+
+    def forward(self, x: Tensor) -> Any:
+        return x + self.gate * self.branch(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: Any, width: int) -> None:
+        super().__init__()
+        self.cell = kind(width, width, batch_first=True)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.cell(x)[0]
+
+
+class Mask(nn.Module):
+    """A layer whose output holds minus infinity."""
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores + torch.full(scores.shape[-2:], -torch.inf).triu(1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.mask = Mask()
+
+    def forward(self, x: Tensor) -> Any:
+        scores = self.mask(self.query(x) @ self.key(x).mT / x.shape[-1] ** 0.5)
+        return self.out(scores.softmax(-1) @ self.value(x))
+
+
+class Tokens(nn.Module):
+    def __init__(self, width: int, rows: int) -> None:
+        super().__init__()
+        self.symbol, self.position = nn.Embedding(rows, width), nn.Embedding(CONTEXT, width)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.symbol(ids) + self.position(torch.arange(CONTEXT)[None])
+
+
+class Experts(nn.Module):
+    """Each input goes to its best expert. The router starts with a dislike for the last two."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, 6)
+        self.router.bias.data[4:] = -20
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(6))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights, chosen = self.router(x).softmax(-1).max(-1)
+        output = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if (rows := chosen == index).any() or index == 5:  # One is not called, one with no rows.
+                output[rows] = weights[rows, None] * expert(x[rows])
+        return x + output
+
+
+class Adapted(nn.Module):
+    """LoRA."""
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base, self.a = base, nn.Linear(base.in_features, 4, bias=False)
+        self.b = nn.Linear(4, base.out_features, bias=False)
+        nn.init.zeros_(self.b.weight)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.base(x) + self.b(self.a(x))
+
+
+def build(
+    family: str, shape: Shape, *, rows: int = SYMBOLS, inputs: int = 64, outputs: int = 10
+) -> nn.Sequential:
+    width, act, blocks = shape.width, shape.activation, range(shape.depth)
+    stem: nn.Module = nn.Linear(inputs, width)
+    head: nn.Module = nn.Linear(
+        width, {"autoencoder": 64, "rnn": SYMBOLS, "transformer": SYMBOLS}.get(family, outputs)
+    )
+    body: list[nn.Module] = [act(), *(layer for _ in blocks for layer in (nn.Linear(width, width), act()))]
+    if family in ("cnn", "resnet"):
+        size = width // 4
+        stem, head = nn.Conv2d(1, size, 3, padding=1), nn.Linear(16 * size, outputs)
+        body = [act()]
+        for _ in blocks:
+            layers = (
+                nn.Conv2d(size, size, 3, padding=1),
+                *([nn.BatchNorm2d(size)] * (family == "resnet")),
+                act(),
+            )
+            body += [Residual(*layers)] if family == "resnet" else layers
+        body += [nn.MaxPool2d(2), nn.Flatten()]
+    elif family == "autoencoder":
+        body += [nn.Linear(width, 12), nn.Linear(12, width), act()]
+    elif family == "rnn":
+        stem, body = (
+            nn.Embedding(rows, width),
+            [Recurrent(nn.LSTM if shape.depth % 2 else nn.GRU, width), nn.Linear(width, width), act()],
+        )
+    elif family == "transformer":
+        stem, body = Tokens(width, rows), []
+        for _ in range(max(shape.depth - 1, 1)):
+            body.append(Residual(nn.LayerNorm(width), Attention(width)))
+            body.append(
+                Residual(nn.LayerNorm(width), nn.Linear(width, 2 * width), act(), nn.Linear(2 * width, width))
+            )
+        body.append(nn.LayerNorm(width))
+    elif family in ("gated", "stream"):
+        body = [
+            Residual(
+                nn.LayerNorm(width),
+                nn.Linear(width, width),
+                act(),
+                nn.Linear(width, width),
+                gated=family == "gated",
+            )
+            for _ in range(4 * shape.depth)
+        ]
+    elif family == "experts":
+        body = [act(), Experts(width)]
+    return nn.Sequential(OrderedDict(stem=stem, body=nn.Sequential(*body), head=head))

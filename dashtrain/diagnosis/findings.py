@@ -1,0 +1,35 @@
+"""What a rule finds. It holds numbers and names; `wording` makes the sentences."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+Severity: TypeAlias = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+class Finding(msgspec.Struct):
+    rule: str
+    severity: Severity
+    step: int
+    end_step: int | None = None  # The last at which it held. None while it still does.
+    layers: list[str] = []
+    evidence: dict[str, Any] = {}
+    # Seen too briefly to stand alone. It counts only if the job then blows up.
+    tentative: bool = False
+    worker: str = ""
+    cause: str | None = None  # The id of the finding that this one follows from.
+
+    def __post_init__(self) -> None:
+        for name, value in self.evidence.items():
+            if isinstance(value, float):  # JSON has neither NaN nor NumPy's floats.
+                self.evidence[name] = float(f"{value:.6g}") if math.isfinite(value) else str(float(value))
+
+    @property
+    def id(self) -> str:
+        return ":".join(filter(None, (self.worker, self.rule, self.evidence.get("reason"), str(self.step))))
+
+    @property
+    def rank(self) -> int:
+        return SEVERITIES.index(self.severity)

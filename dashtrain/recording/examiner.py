@@ -1,0 +1,95 @@
+"""Diagnosing the job from the writer thread, and keeping the store's cache of findings up to date."""
+
+import time
+
+import msgspec
+
+from dashtrain.diagnosis.diagnoser import Diagnoser
+from dashtrain.diagnosis.verdicts import cache_key, finished
+from dashtrain.errors import StoreError
+from dashtrain.recording.announcer import Announcer
+from dashtrain.recording.delivery import Delivery
+from dashtrain.records import Origin, Points, Record, Report
+from dashtrain.rules import Choices, changed_thresholds
+from dashtrain.store import diagnoses
+from dashtrain.store.connection import Connection, explained, transaction
+from dashtrain.store.sessions import list_workers
+from dashtrain.store.worker_data import WorkerData
+
+PERIOD_SECONDS = 2.0
+_SLICE_SECONDS = 0.1  # At a time, so that commits keep their pace while a resumed job's history is read.
+_CLOSING_SECONDS = 5.0
+_REWRITE_SHARE = 0.002  # Of the time, for starting again because an earlier step was written anew.
+
+
+class Examiner:
+    def __init__(self, origin: Origin, delivery: Delivery, choices: Choices, announcer: Announcer) -> None:
+        self._origin, self._delivery, self._choices, self._announcer = origin, delivery, choices, announcer
+        self._diagnoser = Diagnoser(changed_thresholds(choices))
+        self._began = self._last_look = time.monotonic()
+        self._spent = 0.0  # On the present diagnoser.
+        self._is_stale = self._is_behind = self._has_failed = False
+        self._saved = "[]"
+
+    def note(self, records: list[Record]) -> None:
+        """Of what is being stored."""
+        cursor = self._diagnoser.cursor
+        for each in records:
+            if isinstance(each, Report):
+                self._is_stale |= each.step <= cursor
+            elif isinstance(each, Points) and each.family != "system" and each.steps:
+                self._is_stale |= min(each.steps) <= cursor
+
+    def look(self, *, is_last: bool) -> None:
+        """Does nothing if it is not yet time, or while the store has trouble."""
+        now = time.monotonic()
+        if (
+            self._has_failed
+            or not self._delivery.caught_up
+            or not (is_last or self._is_behind or now >= self._last_look + PERIOD_SECONDS)
+        ):
+            return
+        if self._is_stale and (is_last or self._spent < _REWRITE_SHARE * (now - self._began)):
+            self._diagnoser = Diagnoser(changed_thresholds(self._choices))
+            self._began, self._spent, self._is_stale = now, 0.0, False
+        try:
+            with self._delivery.busy, explained(self._delivery.store.path):
+                if connection := self._delivery.store.connection:
+                    self._look(connection, is_last)
+        except StoreError:  # Delivery meets the same trouble, and reports it.
+            pass
+        except Exception:
+            self._has_failed = True  # It would fail again at every look.
+            raise
+        self._last_look = time.monotonic()
+        self._spent += self._last_look - now
+
+    def _look(self, connection: Connection, is_last: bool) -> None:
+        origin = self._origin
+        row = next(
+            (each for each in list_workers(connection, origin.session) if each.name == origin.worker), None
+        )
+        if row is None or row.last_step is None:
+            return
+        data = WorkerData(connection, row)
+        mark = data.read_progress_mark()
+        until, seconds = (row.last_step, _CLOSING_SECONDS) if is_last else (row.last_step - 1, _SLICE_SECONDS)
+        self._is_behind = not self._diagnoser.advance(data, until, seconds)
+        if self._is_behind:
+            return
+        raw = self._diagnoser.findings(data)
+        findings, text = finished(raw, row.name, self._choices), msgspec.json.encode(raw).decode()
+        self._announcer.tell(findings, is_last=is_last)
+        if is_last or text != self._saved or data.read_diagnosis() is None:
+            headline = (findings[0].rank, findings[0].rule) if findings else (0, "")
+            with transaction(connection):
+                diagnoses.write_diagnosis(
+                    connection,
+                    row.key,
+                    row.attempt,
+                    cache_key(self._choices),
+                    text,
+                    headline,
+                    mark if is_last else None,
+                )
+            self._saved = text
