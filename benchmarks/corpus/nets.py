@@ -60,7 +60,7 @@ class Mask(nn.Module):
     """A layer whose output holds minus infinity."""
 
     def forward(self, scores: Tensor) -> Tensor:
-        return scores + torch.full(scores.shape[-2:], -torch.inf).triu(1)
+        return scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
 
 
 class Attention(nn.Module):

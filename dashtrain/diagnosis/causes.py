@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dashtrain.diagnosis.findings import Finding
 
 _SLACK = 10  # Steps. Reports are sparse, so a cause may be seen a little after its effect.
+_WIPED_OUT = 0.7  # A typical ratio at which the first step has replaced the initial weights.
 _BLOW_UP = {"divergence", "non_finite", "skipped_steps"}
 _STALL = {"vanishing_gradients", "signal_collapse", "updates_too_small", "not_learning"}
 _DAMAGE = {"dead_units", "saturation", "signal_collapse"}
@@ -63,7 +64,7 @@ def _confirmed(found: list[Finding], muted: set[str]) -> list[Finding]:
     spikes = [each for each in found if each.rule == "loss_spike"]
     for each in spikes if "divergence" not in muted else ():
         # The loss of a dead network can settle near where it was. The jump is still what killed it.
-        if "rate_after" in each.evidence and any(0 <= step - each.step <= 5 * _SLACK for step in damage):
+        if "rate_after" in each.evidence and any(0 <= step - each.step <= 10 * _SLACK for step in damage):
             each.rule, each.severity, each.end_step = "divergence", "critical", None
     blow_ups = [each.step for each in found if each.rule in _BLOW_UP and each.end_step is None]
     # First updates that are far too large inflate the weights, and so hide within a few steps what they did.
@@ -75,6 +76,8 @@ def _confirmed(found: list[Finding], muted: set[str]) -> list[Finding]:
 
 
 def _leads_into(brief: Finding, blow_ups: list[int]) -> bool:
+    if brief.step < _SLACK and brief.evidence.get("typical", 0) > _WIPED_OUT:
+        return True
     could_cause = "non_finite" in _EFFECTS.get(brief.rule, ())
     return could_cause and any(brief.step <= step <= (brief.end_step or 0) + _SLACK for step in blow_ups)
 

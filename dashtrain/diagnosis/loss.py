@@ -42,7 +42,7 @@ class Excursion:
         """Away for long, and not on its way back."""
         height = self.levels[-1] - self.before
         is_returning = self.levels[0] - self.levels[-1] > 0.2 * height
-        return self.windows >= _PATIENCE and height > self.margin and not is_returning
+        return self.windows >= _PATIENCE and min(self.levels) > self.before + self.margin and not is_returning
 
 
 class LossCourse:
@@ -163,7 +163,7 @@ def excursion_findings(
         evidence = {"start": course.start, "before": each.before, "peak": each.peak} | (
             jump.evidence if jump else {}
         )
-        step = min(jump.step, each.step) if jump else each.step
+        step = jump.step if jump else each.step
         is_lasting = each.has_stayed and (jump or not wanders)
         if each is course.away and (each.has_exploded(wanders=wanders) or is_lasting or broke_at is not None):
             found.append(

@@ -68,7 +68,8 @@ class UpdateRules:
         )
         large = is_matrix & (ratio > self._most)
         large[large] = [names[index] not in self._began_at_zero for index in np.flatnonzero(large).tolist()]
-        self._large.see(report.step, by_layer(updates, large, ratio), rate=highest)
+        typical = float(np.median(np.where(large, ratio, 0)[matrices])) if large.any() else 0.0
+        self._large.see(report.step, by_layer(updates, large, ratio), rate=highest, typical=typical)
 
         self._has_moved.update(names[index] for index in np.flatnonzero(ratio > 10 * self._least).tolist())
         small = is_matrix & is_driven & (ratio < self._least) & ~(rate == 0) & (ratio > 0)

@@ -211,7 +211,7 @@ def test_forked_loaders_leave_the_session_alone():
         assert dashtrain.read().sessions()["status"].tolist() == ["running"]
     """)
     reader = dashtrain.read()
-    assert "dashtrain" not in errors
+    assert "DashtrainWarning" not in errors and "Traceback" not in errors
     assert reader.scalars("s")["value"].tolist() == [step // 2 for step in range(50)]
     assert len(reader.reports("s")["step"]) == 50
 

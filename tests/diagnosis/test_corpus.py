@@ -41,5 +41,5 @@ def test_the_verdict_is_what_was_planted(case, store):
 
 
 def test_the_parts_share_no_seed():
-    first, second = ({case.seed for case in list_cases(part)} for part in PARTS)
-    assert len(first) == len(second) > 50 and not first & second
+    seeds = [case.seed for part in PARTS for case in list_cases(part)]
+    assert len(set(seeds)) == len(seeds) > 150

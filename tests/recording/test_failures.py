@@ -95,7 +95,7 @@ def test_what_an_exit_leaves_in_the_spool_arrives_later(store, collector):
             for step in range(50):
                 session.log(loss=step)
         """)
-    assert errors.count("dashtrain: ") == 1
+    assert errors.count("DashtrainWarning: ") == 1
     assert "dashtrain sync" in errors
     if collector == "sync":
         assert "Stored" in CliRunner().invoke(main, ["sync"]).output
@@ -149,7 +149,7 @@ def test_a_full_disk_keeps_records_in_memory_until_there_is_room():
         assert not session.flush()
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     """)
-    assert errors.count("dashtrain: ") == 1
+    assert errors.count("DashtrainWarning: ") == 1
     assert "free space" in errors
     assert dashtrain.read().scalars("s")["value"].tolist() == list(range(3000))
 
@@ -203,7 +203,7 @@ def test_a_read_only_folder_does_not_stop_the_job():
             folder,
             env={"DASHTRAIN_SPOOL": f"{folder}/spool"},
         )
-    assert errors.count("dashtrain: ") == 1
+    assert errors.count("DashtrainWarning: ") == 1
     assert "read-only" in errors
 
 
