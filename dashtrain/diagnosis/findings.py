@@ -28,7 +28,8 @@ class Finding(msgspec.Struct):
 
     @property
     def id(self) -> str:
-        return ":".join(filter(None, (self.worker, self.rule, self.evidence.get("reason"), str(self.step))))
+        detail = self.evidence.get("reason") or self.evidence.get("series")
+        return ":".join(filter(None, (self.worker, self.rule, detail, str(self.step))))
 
     @property
     def rank(self) -> int:

@@ -39,7 +39,10 @@ class Announcer:
             if each.rule not in self._printed:
                 self._printed.add(each.rule)
                 _print(f"dashtrain: {each.severity} in {name}: {message} {advice}")
-            if self._webhook and each.severity == "critical" and each.rule not in self._posted:
+            is_new = any(
+                one.step >= self._origin.start_step for one in findings if each.id in (one.id, one.cause)
+            )
+            if self._webhook and is_new and each.severity == "critical" and each.rule not in self._posted:
                 self._posted.add(each.rule)
                 self._post(f"{name}: {message} {advice}", as_rows(findings)[findings.index(each)])
         if is_last and causes:

@@ -49,7 +49,8 @@ class Examiner:
             or not (is_last or self._is_behind or now >= self._last_look + PERIOD_SECONDS)
         ):
             return
-        if self._is_stale and (is_last or self._spent < _REWRITE_SHARE * (now - self._began)):
+        affordable = _CLOSING_SECONDS / 2 if is_last else _REWRITE_SHARE * (now - self._began)
+        if self._is_stale and self._spent < affordable:
             self._diagnoser = Diagnoser(changed_thresholds(self._choices))
             self._began, self._spent, self._is_stale = now, 0.0, False
         try:
@@ -90,6 +91,6 @@ class Examiner:
                     cache_key(self._choices),
                     text,
                     headline,
-                    mark if is_last else None,
+                    mark if is_last and not self._is_stale else None,
                 )
             self._saved = text

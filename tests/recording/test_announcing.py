@@ -52,6 +52,14 @@ def test_a_finding_is_told_once_while_the_job_runs_and_summed_up_at_its_end(caps
     assert (body["session"], body["finding"]["rule"], body["finding"]["step"]) == ("s", "non_finite", 30)
 
 
+def test_a_resumed_job_does_not_post_an_old_finding_again(hook, monkeypatch):
+    monkeypatch.setenv("DASHTRAIN_WEBHOOK", hook[0])
+    record_scalars(loss=BROKEN)
+    with dashtrain.init(id="s") as session:
+        session.log(accuracy=0.1)
+    assert len(hook[1]) == 1
+
+
 def test_a_healthy_job_is_silent_and_a_warning_is_not_posted(capsys, hook, monkeypatch):
     monkeypatch.setenv("DASHTRAIN_WEBHOOK", hook[0])
     record_scalars(id="well", loss=falling(100))
