@@ -25,7 +25,7 @@ def train(name: str, store: Path | None, pipe: Connection) -> None:
     model, batch = job(name)
     optimizer, session = torch.optim.Adam(model.parameters(), 1e-4), None
     pipe.send(0.0)
-    steps, wall, cpu = pipe.recv(), 0.0, time.process_time()
+    steps, wall = pipe.recv(), 0.0
     start = time.perf_counter()
     if store:
         import dashtrain
@@ -44,7 +44,7 @@ def train(name: str, store: Path | None, pipe: Connection) -> None:
         steps, start = pipe.recv(), time.perf_counter()
     if session:
         session.finish()
-    pipe.send((wall + time.perf_counter() - start, time.process_time() - cpu))
+    pipe.send(wall + time.perf_counter() - start)
 
 
 def compare(name: str, seconds: float, folder: Path) -> None:
@@ -71,20 +71,23 @@ def compare(name: str, seconds: float, folder: Path) -> None:
     plain, watched, again = turn(0)
     reader = dashtrain.read(store)
     reports = reader.reports(reader.sessions()["id"][0])
-    title = f"{name}, {plain[0] / done * 1e3:.3g} ms a step, {seconds:g} s"
-    for index, clock in enumerate(("wall time", "CPU time of all threads")):
-        show(f"{title}: {clock}", 100 * (2 * watched[index] / (plain[index] + again[index]) - 1), "% more")
+    title = f"{name}, {plain / done * 1e3:.3g} ms a step, {seconds:g} s"
+    show(f"{title}: wall time", 100 * (2 * watched / (plain + again) - 1), "% more")
     show(f"{title}: wall time, second half", 100 * (2 * late[1] / (late[0] + late[2]) - 1), "% more")
-    show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain[0], "% of the time")
-    show(f"{title}: the two plain jobs differ by", 100 * abs(plain[0] / again[0] - 1), "%")
+    show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain, "% of the time")
+    show(f"{title}: the two plain jobs differ by", 100 * abs(plain / again - 1), "%")
 
 
 def main() -> None:
+    from dashtrain.kernels.numba_kernel import NUMBA  # Here, so that the jobs do not import it early.
+
     scale, folder = arguments()
     # Whether the allocator hands memory back after each step differs by chance, and by more than is measured.
     os.environ.update(
         MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25), PYTHONHASHSEED="0"
     )
+    os.environ["DASHTRAIN_RULES"] = "not_learning=off"  # The labels are random, and it would say so.
+    NUMBA.wait()  # Its cache is filled once per installation, not per job.
     cases = {"transformer": 120.0} if scale > 1 else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
     for name, seconds in cases.items():
         compare(name, seconds, folder)

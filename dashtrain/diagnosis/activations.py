@@ -28,16 +28,12 @@ class ActivationRules:
     def _see_units(self, report: ReportTables) -> None:
         table, gradients = report["activations"], report["gradients"]
         is_hidden = np.arange(len(table)) < len(table) - 1  # A confident output is saturated by design.
+        is_hidden &= table["batch_stdev"] >= 0  # A batch of one says too little about a unit.
+        # A layer that is known only by its path has the type "Layer", and no activation function.
         is_rectifier = report.model.is_kind(table.layout, "relu", "layer none") & (table["min"] == 0)
         is_rectifier &= np.array([not report.model.is_input(layer) for layer in table.layout.layers])
-        dead = by_layer(
-            table,
-            is_hidden
-            & is_rectifier
-            & (table["dead"] >= self._thresholds["dead_units"])
-            & (table["batch_stdev"] >= 0),
-            table["dead"],
-        )
+        is_dead = is_hidden & is_rectifier & (table["dead"] >= self._thresholds["dead_units"])
+        dead = by_layer(table, is_dead, table["dead"])
         # A ReLU that is a function has no output on record. The layer before it is all negative, and gets
         # nothing back.
         if negative := by_layer(table, is_hidden & (table["max"] < 0), np.ones(len(table))):
@@ -45,9 +41,7 @@ class ActivationRules:
             followed = {edge.source for edge in report.model.graph.edges if edge.target in dead}
             dead |= {layer: 1.0 for layer in negative if layer in starved and layer not in followed}
         self._dead.see(report.step, dead)
-        saturated = (
-            is_hidden & (table["saturated"] >= self._thresholds["saturation"]) & (table["batch_stdev"] >= 0)
-        )
+        saturated = is_hidden & (table["saturated"] >= self._thresholds["saturation"])
         self._saturated.see(report.step, by_layer(table, saturated, table["saturated"]))
 
     def _see_collapse(self, report: ReportTables) -> None:
@@ -69,9 +63,9 @@ class ActivationRules:
             if not report.model.is_input(layer):
                 break
             size = float(table.size[index])
-            if _NOT_FEATURES.search(layer.partition(":")[2]) or (
-                np.isnan(table["dead"][index]) and "dead" in table.layout.columns
-            ):
+            # One number per example, such as a diffusion model's time, has no units.
+            is_vector = "dead" in table.layout.columns and np.isnan(table["dead"][index])
+            if is_vector or _NOT_FEATURES.search(layer.partition(":")[2]):
                 continue
             # A model may scale its inputs by itself. Then its first layer's output is as usual.
             first = next(

@@ -68,9 +68,8 @@ def _confirmed(found: list[Finding], muted: set[str]) -> list[Finding]:
             each.rule, each.severity, each.end_step = "divergence", "critical", None
     blow_ups = [each.step for each in found if each.rule in _BLOW_UP and each.end_step is None]
     # First updates that are far too large inflate the weights, and so hide within a few steps what they did.
-    blow_ups += [each.step for each in spikes if each.step < _SLACK and _overshoots(each)] + (
-        [0] if damage else []
-    )
+    blow_ups += [each.step for each in spikes if each.step < _SLACK and _overshoots(each)]
+    blow_ups += [0] if damage else []
     found = [each for each in found if not each.tentative or _leads_into(each, blow_ups)]
     return [replace(each, tentative=False, end_step=None) if each.tentative else each for each in found]
 

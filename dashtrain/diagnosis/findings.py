@@ -16,7 +16,7 @@ class Finding(msgspec.Struct):
     end_step: int | None = None  # The last at which it held. None while it still does.
     layers: list[str] = []
     evidence: dict[str, Any] = {}
-    # Seen too briefly to stand alone. It counts only if the job then blows up.
+    # Seen too briefly to stand alone. It counts only if `causes` finds that it did harm.
     tentative: bool = False
     worker: str = ""
     cause: str | None = None  # The id of the finding that this one follows from.

@@ -42,7 +42,8 @@ class Model:
         if (id(layout), words) not in self._kinds:
             found = [self.vertices.get(layer) for layer in layout.layers]
             texts = [
-                f"{each.type} {each.info.get('activation')}".lower() if each else "layer" for each in found
+                f"{each.type} {each.info.get('activation')}".lower() if each else "layer none"
+                for each in found
             ]
             self._kinds[id(layout), words] = (
                 layout,

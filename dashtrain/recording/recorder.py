@@ -9,9 +9,8 @@ from typing import Any
 
 import msgspec
 
-from dashtrain.errors import ArgumentError, StoreError
+from dashtrain.errors import StoreError
 from dashtrain.kernels import Later
-from dashtrain.names import MAX_NAME_LENGTH, storable
 from dashtrain.recording.announcer import Announcer
 from dashtrain.recording.config import StatsConfig, checked_webhook
 from dashtrain.recording.delivery import Delivery
@@ -25,14 +24,12 @@ from dashtrain.recording.snapshots import Arena
 from dashtrain.recording.system import SystemProbe
 from dashtrain.recording.trees import TreeModel
 from dashtrain.recording.trigger import Trigger
-from dashtrain.recording.values import MAX_DEPTH, as_number, as_time, as_whole, is_pending
+from dashtrain.recording.values import ScalarReader, as_time, as_whole, is_pending
 from dashtrain.recording.writer import Writer
 from dashtrain.records import KINDS, Facts, Kind, Origin, Points, Report
 from dashtrain.rules import parse_choices
 from dashtrain.store.connection import reading
 from dashtrain.store.sessions import Progress, read_progress
-
-MAX_SCALAR_NAMES = 10_000
 
 
 class Recorder:
@@ -52,7 +49,7 @@ class Recorder:
         self.clock = clock = StepClock(progress.start_step)
         self.schedule = Schedule(stats, progress.start_step)
         self._throughput = Throughput(progress)
-        self._names: dict[str, str] = {}
+        self._scalars = ScalarReader(self.faults)
         self._examples: int | None = None
         self._metadata: object = None
         self._absent: dict[str, str | None] = {}
@@ -86,9 +83,7 @@ class Recorder:
     def log(self, values: Mapping[Any, Any], step: object, at: object) -> None:
         explicit = None if step is None else as_whole(step, "step")
         seconds = time.time() if at is None else as_time(at)
-        numbers: dict[str, float | Later[float]] = {}
-        self._read_numbers(values, "", numbers, 0)
-        if numbers:
+        if numbers := self._scalars.read(values):
             place = self.clock.place(numbers, explicit)
             for name, number in numbers.items():
                 self.writer.put_value((name, place, seconds, number, explicit is None))
@@ -104,13 +99,8 @@ class Recorder:
         if self._trigger.loss_broke(loss):
             self._burst(coming, 1)
             # The step itself can no longer be measured, but its batch can be named.
-            metadata = (
-                self._ended[1]
-                if self._ended[0] == step
-                else self._metadata
-                if step == self.clock.step
-                else None
-            )
+            batches = dict([(self.clock.step, self._metadata), self._ended])
+            metadata = batches.get(step)
             if metadata is not None:
                 draft = self.draft(step)
                 draft.seal({}, metadata)
@@ -131,31 +121,6 @@ class Recorder:
         self.schedule.burst(first, steps)
         if self.on_burst:
             self.on_burst()
-
-    def _read_numbers(
-        self, values: Mapping[Any, Any], prefix: str, numbers: dict[str, float | Later[float]], depth: int
-    ) -> None:
-        """Nested mappings become `a/b`."""
-        for given, value in values.items():
-            key = given if type(given) is str and not prefix else f"{prefix}{given}"
-            try:
-                if type(value) is float:
-                    numbers[self._names.get(key) or self._admit(key)] = value
-                elif hasattr(value, "keys") and isinstance(value, Mapping) and depth < MAX_DEPTH:
-                    self._read_numbers(value, f"{key}/", numbers, depth + 1)
-                else:
-                    name = self._names.get(key) or self._admit(key)
-                    numbers[name] = as_number(value)
-            except (ArgumentError, OverflowError) as error:
-                cause = key if key in self._names else "names"
-                self.faults.warn(f"log {cause}", f"{key[:80]!r} was not logged: {error}.", dropped=1)
-
-    def _admit(self, key: str) -> str:
-        if not 0 < len(key) <= MAX_NAME_LENGTH:
-            raise ArgumentError(f"a name must have 1 to {MAX_NAME_LENGTH} characters")
-        if len(self._names) >= MAX_SCALAR_NAMES:
-            raise ArgumentError(f"a worker logs at most {MAX_SCALAR_NAMES} names; keep the step out of them")
-        return self._names.setdefault(key, storable(key))
 
     def describe_batch(self, examples: object, metadata: object) -> None:
         if metadata is not None:

@@ -1,6 +1,7 @@
 """Turning what users log into numbers."""
 
 import math
+from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -9,9 +10,47 @@ import numpy as np
 
 from dashtrain.errors import ArgumentError
 from dashtrain.kernels import Later, Pending, is_torch
+from dashtrain.names import MAX_NAME_LENGTH, storable
+from dashtrain.recording.faults import Faults
 from dashtrain.records import MAX_STEP
 
 MAX_DEPTH = 32
+MAX_SCALAR_NAMES = 10_000
+
+
+class ScalarReader:
+    """From what is logged to storable names and numbers. One that is wrong costs only itself."""
+
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
+        self._names: dict[str, str] = {}
+
+    def read(
+        self, values: Mapping[Any, Any], prefix: str = "", depth: int = 0
+    ) -> dict[str, float | Later[float]]:
+        """Nested mappings become `a/b`."""
+        numbers: dict[str, float | Later[float]] = {}
+        for given, value in values.items():
+            key = given if type(given) is str and not prefix else f"{prefix}{given}"
+            try:
+                if type(value) is float:
+                    numbers[self._names.get(key) or self._admit(key)] = value
+                elif hasattr(value, "keys") and isinstance(value, Mapping) and depth < MAX_DEPTH:
+                    numbers |= self.read(value, f"{key}/", depth + 1)
+                else:
+                    name = self._names.get(key) or self._admit(key)
+                    numbers[name] = as_number(value)
+            except (ArgumentError, OverflowError) as error:
+                cause = key if key in self._names else "names"
+                self._faults.warn(f"log {cause}", f"{key[:80]!r} was not logged: {error}.", dropped=1)
+        return numbers
+
+    def _admit(self, key: str) -> str:
+        if not 0 < len(key) <= MAX_NAME_LENGTH:
+            raise ArgumentError(f"a name must have 1 to {MAX_NAME_LENGTH} characters")
+        if len(self._names) >= MAX_SCALAR_NAMES:
+            raise ArgumentError(f"a worker logs at most {MAX_SCALAR_NAMES} names; keep the step out of them")
+        return self._names.setdefault(key, storable(key))
 
 
 def as_number(value: Any) -> float | Later[float]:
