@@ -1,23 +1,26 @@
 """A whole job with the default settings, against the same job without dashtrain.
 
-Three processes take turns of a tenth of a second, so that all meet the same machine: one watched, and two
-plain ones whose difference shows the noise. Everything from `import dashtrain` to `finish` is counted.
+The two run side by side, each held to one core, and swap cores four times a second, so that both meet the same
+machine. Everything from `import dashtrain` to `finish` is counted, and the background threads share the job's
+core. A pair of plain jobs shows the noise.
 """
 
 import multiprocessing
 import os
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks.measuring import arguments, show
 from benchmarks.models import job
 
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.25
 
 
 def train(name: str, store: Path | None, pipe: Connection) -> None:
@@ -47,41 +50,56 @@ def train(name: str, store: Path | None, pipe: Connection) -> None:
     pipe.send(wall + time.perf_counter() - start)
 
 
+def side_by_side(name: str, seconds: float, store: Path | None) -> tuple[Any, int]:
+    """Per turn, the wall time so far of a plain job and of one that records into `store`; and the steps."""
+    context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))[:2]
+    jobs: list[tuple[psutil.Process, Any]] = []
+    for target in (None, store):
+        ours, theirs = context.Pipe()
+        (process := context.Process(target=train, args=(name, target, theirs))).start()
+        jobs.append((psutil.Process(process.pid), ours))
+    history = [[pipe.recv() for _, pipe in jobs]]
+
+    def turn(steps: int) -> None:
+        cores.reverse()
+        for core, (process, _) in zip(cores, jobs, strict=True):
+            for thread in process.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, {core})
+        for _, pipe in jobs[:: 1 if len(history) % 4 < 2 else -1]:
+            pipe.send(steps)
+        history.append([pipe.recv() for _, pipe in jobs])
+
+    turn(done := 1)
+    while (elapsed := history[-1][0]) < seconds:
+        turn(steps := max(1, round(TURN_SECONDS * done / elapsed)))
+        done += steps
+    turn(0)
+    return np.array(history), done
+
+
 def compare(name: str, seconds: float, folder: Path) -> None:
     import dashtrain
 
-    context, store = multiprocessing.get_context("spawn"), folder / f"{name}.db"
-    pipes: list[Any] = []
-    for target in (None, store, None):
-        ours, theirs = context.Pipe()
-        context.Process(target=train, args=(name, target, theirs)).start()
-        ours.recv()
-        pipes.append(ours)
-
-    def turn(steps: int) -> list[Any]:
-        return [pipe.send(steps) or pipe.recv() for pipe in pipes]
-
-    done, elapsed = 1, turn(1)[0]
-    history = []
-    while elapsed < seconds:
-        steps = max(1, round(TURN_SECONDS * done / elapsed))
-        history.append(turn(steps))
-        done, elapsed = done + steps, history[-1][0]
-    late = np.subtract(history[-1], history[len(history) // 2])
-    plain, watched, again = turn(0)
+    history, steps = side_by_side(name, seconds, store := folder / f"{name}.db")
+    (plain, watched), late = history[-1], history[-2] - history[len(history) // 2]
     reader = dashtrain.read(store)
     reports = reader.reports(reader.sessions()["id"][0])
-    title = f"{name}, {plain / done * 1e3:.3g} ms a step, {seconds:g} s"
-    show(f"{title}: wall time", 100 * (2 * watched / (plain + again) - 1), "% more")
-    show(f"{title}: wall time, second half", 100 * (2 * late[1] / (late[0] + late[2]) - 1), "% more")
+    title = f"{name}, {plain / steps * 1e3:.3g} ms a step, {seconds:g} s"
+    show(f"{title}: wall time", 100 * (watched / plain - 1), "% more")
+    show(f"{title}: wall time, second half", 100 * (late[1] / late[0] - 1), "% more")
     show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain, "% of the time")
-    show(f"{title}: the two plain jobs differ by", 100 * abs(plain / again - 1), "%")
+    one, other = side_by_side(name, seconds / 5, None)[0][-1]
+    show(f"{title}: two plain jobs differ by", 100 * abs(one / other - 1), "%")
 
 
 def main() -> None:
     from dashtrain.kernels.numba_kernel import NUMBA  # Here, so that the jobs do not import it early.
 
     scale, folder = arguments()
+    if not hasattr(os, "sched_setaffinity") or len(os.sched_getaffinity(0)) < 2:
+        print("  Skipped: it needs Linux and two cores.")
+        return
     # Whether the allocator hands memory back after each step differs by chance, and by more than is measured.
     os.environ.update(
         MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25), PYTHONHASHSEED="0"
