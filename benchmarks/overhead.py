@@ -1,8 +1,8 @@
 """A whole job with the default settings, against the same job without dashtrain.
 
-The two run side by side, each held to one core, and swap cores four times a second, so that both meet the same
-machine. Everything from `import dashtrain` to `finish` is counted, and the background threads share the job's
-core. A pair of plain jobs shows the noise.
+The two run side by side, each held to one core, and swap cores four times a second, so that both meet the
+same machine. Everything from `import dashtrain` to `finish` is counted, and the background threads share the
+job's core. A pair of plain jobs shows the noise.
 """
 
 import multiprocessing

@@ -28,7 +28,6 @@ from dashtrain.records import (
     pack_cells,
     pack_histograms,
 )
-from dashtrain.store import schema
 from dashtrain.store.catalog import Catalog
 from dashtrain.store.diagnoses import write_diagnosis
 from dashtrain.store.writing import StoreWriter
@@ -66,7 +65,7 @@ def _diagnose(path: Path) -> None:
 
 
 def _kept(name: str, fill: Callable[[Path], None]) -> Path:
-    path = FOLDER / f"{name}-format{schema.version()}.db"
+    path = FOLDER / f"{name}.db"
     if not path.exists():
         print(f"  Building {path.name}, once.", flush=True)
         (unfinished := path.with_suffix(".part")).unlink(missing_ok=True)

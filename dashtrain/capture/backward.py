@@ -43,10 +43,9 @@ class BackwardTap:
         self.remove()
         usable = [each for each in parameters if not is_lazy(each) and each.requires_grad and each.is_leaf]
         live = [each for each in usable if each.grad is not None] or usable
-        hook = uncompiled(self._on_gradient)
         places = (0, len(live) // 2, -1) if len(live) > _FEW else (0, -1)
         for parameter in {id(live[at]): live[at] for at in places if live}.values():
-            self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+            self._handles.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
             self._hooked.append(weakref.ref(parameter))
 
     def remove(self) -> None:
@@ -54,16 +53,18 @@ class BackwardTap:
         while self._handles:
             self._handles.pop().remove()
 
+    @uncompiled
     def _on_gradient(self, _: torch.Tensor) -> None:
         task = torch._C._current_graph_task_id()
         if task == self._task or self._recorder.process != os.getpid():
             return
         self._task, self.fired = task, True
         if self.at_end:
-            torch.autograd.Variable._execution_engine.queue_callback(uncompiled(self._notify))
+            torch.autograd.Variable._execution_engine.queue_callback(self._notify)
         else:
             self._notify()
 
+    @uncompiled
     def _notify(self) -> None:
         try:
             self._callback()

@@ -24,9 +24,24 @@ class Listener(Protocol):
 _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 
 
-def uncompiled(hook: F) -> F:
-    """The hook, hidden from the compiler."""
-    return cast(F, torch.compiler.disable(hook))
+def uncompiled(function: F) -> F:
+    """Hide a hook from the compiler. Unlike `torch.compiler.disable`, this costs nothing per call."""
+    if not _skip_frames(function):
+        return cast(F, torch.compiler.disable(function))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def _skip_frames(function: Callable[..., Any]) -> bool:
+    """Keep the compiler from starting on the function, or on what it calls. False if this torch cannot."""
+    try:
+        from torch._dynamo.eval_frame import set_code_exec_strategy
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    except (ImportError, AttributeError, TypeError):
+        return False
+    return True
 
 
 def has_compiled() -> bool:

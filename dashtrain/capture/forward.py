@@ -52,7 +52,6 @@ class ForwardObserver:
         self.compiled = False
         self._recorder = recorder
         self._current_draft = current_draft
-        self._hooks = compiling.uncompiled(self._on_enter), compiling.uncompiled(self._on_exit)
         self._undo: list[Callable[[], None]] = []
         self._nodes: dict[int, tuple[Node, CallLog]] | None = None
         self._stack = _Stack()
@@ -71,8 +70,8 @@ class ForwardObserver:
         else:
             compiling.listen(self)
         compiling.silence_hook_warning()
-        self._undo.append(register_module_forward_pre_hook(self._hooks[0]).remove)
-        self._undo.append(register_module_forward_hook(self._hooks[1]).remove)
+        self._undo.append(register_module_forward_pre_hook(self._on_enter).remove)
+        self._undo.append(register_module_forward_hook(self._on_exit).remove)
 
     def disarm(self) -> None:
         while self._undo:
@@ -89,7 +88,7 @@ class ForwardObserver:
             log.end_pass()
 
     def reset(self) -> None:
-        self.examples, self.saw_training, self._stack, self._axes = None, False, _Stack(), Axes()
+        self.examples, self._stack, self._axes = None, _Stack(), Axes()
 
     def _find(self, module: nn.Module) -> tuple[Node, CallLog] | None:
         if self._nodes is None:  # As late as possible, in case the model was changed since the last step.
@@ -106,6 +105,7 @@ class ForwardObserver:
             return found
         return None
 
+    @compiling.uncompiled
     def _on_enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         try:
             if (found := self._find(module)) and (draft := self._current_draft()):
@@ -114,6 +114,7 @@ class ForwardObserver:
         except Exception as error:
             self._recorder.faults.failed("watching a forward pass", error)
 
+    @compiling.uncompiled
     def _on_exit(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         try:
             if self._stack.calls and (found := self._find(module)) and (draft := self._current_draft()):

@@ -31,16 +31,15 @@ class StepTap:
         after: Callable[["StepTap", Optimizer], None],
     ) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self.leads: bool | None = (
-            None  # Whether it steps before the optimizer that counts. None until it has.
-        )
+        # Whether it steps before the optimizer that counts. None until it has.
+        self.leads: bool | None = None
         self.reported_for = -1
         self._recorder = recorder
         self._before, self._after = before, after
         self._depth = 0
         self._handles = [
-            optimizer.register_step_pre_hook(uncompiled(self._on_enter)),
-            optimizer.register_step_post_hook(uncompiled(self._on_exit)),
+            optimizer.register_step_pre_hook(self._on_enter),
+            optimizer.register_step_post_hook(self._on_exit),
         ]
 
     def remove(self) -> None:
@@ -53,6 +52,7 @@ class StepTap:
         groups = optimizer.param_groups if optimizer else []
         return {id(parameter): group for group in groups for parameter in group["params"]}
 
+    @uncompiled
     def _on_enter(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
@@ -67,6 +67,7 @@ class StepTap:
             self._recorder.faults.failed("watching an optimizer step", error)
         return None
 
+    @uncompiled
     def _on_exit(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             self._depth = max(self._depth - 1, 0)
@@ -83,12 +84,16 @@ def _after_closure(
     if not callable(closure):
         read()
         return None
-    unread = [uncompiled(read)]
+    unread = [read]
+
+    @uncompiled
+    def read_once() -> None:
+        if unread:
+            unread.pop()()
 
     def closure_then_read(*given: Any, **named: Any) -> Any:
         result = closure(*given, **named)
-        if unread:
-            unread.pop()()
+        read_once()
         return result
 
     if "closure" in kwargs:

@@ -39,7 +39,6 @@ class Watcher:
         self._measuring: dict[StepTap, Measurement] = {}
         self._scaler: ScalerWatch | None = None
         self._finalizers: list[weakref.finalize] = []  # type: ignore[type-arg]
-        self._saw_training = False
         recorder.watching, recorder.on_burst = True, self._prepare
 
     def add(
@@ -150,8 +149,7 @@ class Watcher:
             self._backward.attach([tensor for _, _, tensor in self._parameters()])
 
     def _on_backward(self) -> None:
-        if self._scaler:
-            self.catch_up()
+        self.catch_up()
         if self._draft:
             self._forward.end_passes()
         if self._taps:
@@ -164,8 +162,7 @@ class Watcher:
         self._end_step()
 
     def _before_step(self, tap: StepTap, optimizer: Optimizer) -> Callable[[], None] | None:
-        if self._scaler:
-            self.catch_up()
+        self.catch_up()
         counts = tap is self._counting_tap()
         if counts:
             # A rate that is a tensor may live on a device, so it is read at reports only.
@@ -275,8 +272,7 @@ class Watcher:
             return "compiled"
         if any(is_scripted(log.model.root()) for log in self._forward.logs):
             return "scripted"
-        self._saw_training |= self._forward.saw_training  # A burst may begin after its first forward pass.
-        return None if self._saw_training else "no_training_pass"
+        return None if self._forward.saw_training else "no_training_pass"
 
 
 def _later(tensor: torch.Tensor) -> Callable[[], float]:

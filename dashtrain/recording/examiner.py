@@ -16,7 +16,8 @@ from dashtrain.store.connection import Connection, explained, transaction
 from dashtrain.store.sessions import list_workers
 from dashtrain.store.worker_data import WorkerData
 
-PERIOD_SECONDS = 2.0
+PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 2.0, 10.0
+_LOOKING_SHARE = 0.001  # Of the time. It lengthens the period.
 _SLICE_SECONDS = 0.1  # At a time, so that commits keep their pace while a resumed job's history is read.
 _CLOSING_SECONDS = 5.0
 _REWRITE_SHARE = 0.002  # Of the time, for starting again because an earlier step was written anew.
@@ -26,7 +27,8 @@ class Examiner:
     def __init__(self, origin: Origin, delivery: Delivery, choices: Choices, announcer: Announcer) -> None:
         self._origin, self._delivery, self._choices, self._announcer = origin, delivery, choices, announcer
         self._diagnoser = Diagnoser(changed_thresholds(choices))
-        self._began = self._last_look = time.monotonic()
+        self._began = time.monotonic()
+        self._next_look = self._began + PERIOD_SECONDS
         self._spent = 0.0  # On the present diagnoser.
         self._is_stale = self._is_behind = self._has_failed = False
         self._saved = "[]"
@@ -46,7 +48,7 @@ class Examiner:
         if (
             self._has_failed
             or not self._delivery.caught_up
-            or not (is_last or self._is_behind or now >= self._last_look + PERIOD_SECONDS)
+            or not (is_last or self._is_behind or now >= self._next_look)
         ):
             return
         affordable = _CLOSING_SECONDS / 2 if is_last else _REWRITE_SHARE * (now - self._began)
@@ -62,8 +64,11 @@ class Examiner:
         except Exception:
             self._has_failed = True  # It would fail again at every look.
             raise
-        self._last_look = time.monotonic()
-        self._spent += self._last_look - now
+        spent = time.monotonic() - now
+        self._spent += spent
+        self._next_look = (
+            now + spent + min(max(spent / _LOOKING_SHARE, PERIOD_SECONDS), LONGEST_PERIOD_SECONDS)
+        )
 
     def _look(self, connection: Connection, is_last: bool) -> None:
         origin = self._origin

@@ -150,7 +150,7 @@ class Recorder:
         self._ended = step, metadata
         if draft:
             self.submit(draft, metadata)
-            self.schedule.reported(step)
+            self.schedule.reported(step, self.writer.seconds_on_reports)
 
     def submit(self, draft: Draft, metadata: object = None) -> None:
         draft.seal(self._throughput.totals(draft.step) if self.stats.performance else {}, metadata)

@@ -12,7 +12,7 @@ ALLOWANCE_SECONDS = 2.0  # Of reporting, before the overhead budget applies. It 
 STEPS_PER_INTERVAL = 1000
 BURST_STEPS = 12
 # Of the overhead. The rest is for logging, the hooks on every step, and the writer.
-_REPORT_SHARE, _BURST_SHARE = 0.7, 0.2
+_REPORT_SHARE, _BURST_SHARE = 0.5, 0.2
 
 
 class Schedule:
@@ -58,8 +58,11 @@ class Schedule:
         if step in self._burst and not self._is_regular(step):
             self._spent_on_bursts += seconds
 
-    def reported(self, step: int) -> None:
-        """Choose the next interval from what was spent since the report before."""
+    def reported(self, step: int, in_background: float = 0.0) -> None:
+        """Choose the next interval.
+
+        `in_background` is what all reports so far have cost the writer thread.
+        """
         if self._last and step <= self._last[0]:
             return
         now = self._clock()
@@ -72,7 +75,8 @@ class Schedule:
         if self._costs and self._spent > ALLOWANCE_SECONDS:
             # Medians, so that one pause for validation or one slow report does not set the pace.
             affordable = self._overhead * _REPORT_SHARE * statistics.median_low(self._step_times)
-            if self._spent > self._overhead * _REPORT_SHARE * (now - self._began):
+            affordable *= self._spent / (self._spent + in_background)
+            if self._spent + in_background > self._overhead * _REPORT_SHARE * (now - self._began):
                 affordable /= 2  # Until the allowance has been paid back.
             self._interval = SHORTEST_INTERVAL
             while statistics.median_low(self._costs) > affordable * self._interval:

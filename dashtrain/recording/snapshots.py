@@ -53,7 +53,7 @@ class Snapshot:
         self._values, self._arena = values, arena
         layouts = [
             (tuple(held.shape), _wide_type(held), _is_on_host(held))
-            for held in (values(each[2]) for each in parameters)
+            for held in (values(each[2]) for each in parameters)  # One at a time: it may be a copy.
         ]
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype, _ in layouts]
         most = _largest_that_fits(sizes, stats.extra_memory_mb * 2**20 * _COPY_SHARE)

@@ -38,6 +38,7 @@ class Writer:
         completed_step: Callable[[], int | None],
     ) -> None:
         self.delivery = delivery
+        self.seconds_on_reports = 0.0  # Of this thread's processor time, in the rounds that stored one.
         self._origin = origin
         self._probe = probe
         self._examiner = examiner
@@ -97,13 +98,15 @@ class Writer:
     def _run(self) -> None:
         request: queue.SimpleQueue[bool] | Status | None = None
         while True:
-            began = time.monotonic()
+            began, worked, taken = time.monotonic(), time.thread_time(), self._deferred_out
             with self._faults.guard("writing"):
                 self._send_queued(request if isinstance(request, str) else "running", urgent=bool(request))
             if request and not isinstance(request, str):
                 request.put(self.delivery.caught_up)
             with self._faults.guard("diagnosing", dropped=0):
                 self._examiner.look(is_last=isinstance(request, str))
+            if self._deferred_out != taken:
+                self.seconds_on_reports += time.thread_time() - worked
             if isinstance(request, str):
                 break
             try:

@@ -77,9 +77,9 @@ class Subject:
 
 
 @contextmanager
-def subject_of(context: Context, view: View, survey: Survey) -> Iterator[Subject | None]:
+def subject_of(context: Context, view: View, survey: Survey | None = None) -> Iterator[Subject | None]:
     """None if there are no sessions. Raises `NotFound`, in the viewer's words, for a link to what is gone."""
-    wanted, worker = view.text("session") or survey.newest, view.text("worker")
+    wanted, worker = view.text("session") or (survey or context.catalog.survey()).newest, view.text("worker")
     if wanted is None:
         yield None
         return

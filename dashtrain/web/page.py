@@ -43,7 +43,7 @@ class Page:
         def source(view: View) -> Iterator[tuple[object, Callable[[], Parts]]]:
             with ExitStack() as stack:
                 try:
-                    subject = stack.enter_context(subject_of(context, view, context.catalog.survey()))
+                    subject = stack.enter_context(subject_of(context, view))
                 except DashtrainError as error:
                     message = _unavailable(error)
                     yield str(error), lambda: {instead: message, hidden: True}

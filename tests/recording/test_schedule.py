@@ -4,7 +4,7 @@ from dashtrain import DashtrainError, StatsConfig, TensorConfig
 from dashtrain.recording.schedule import Schedule
 
 
-def simulate(steps, step_seconds, report_seconds, first=0, **options):
+def simulate(steps, step_seconds, report_seconds, first=0, background=0, **options):
     now, reported = 0.0, []
     schedule = Schedule(StatsConfig(**options), first, clock=lambda: now)
     for step in range(first, first + steps):
@@ -12,7 +12,7 @@ def simulate(steps, step_seconds, report_seconds, first=0, **options):
         if schedule.due(step):
             now += report_seconds
             schedule.spend(step, report_seconds)
-            schedule.reported(step)
+            schedule.reported(step, background * (len(reported) + 1))
             assert schedule.due(step)
             reported.append(step)
     return reported
@@ -22,13 +22,18 @@ def test_a_short_job_is_dense():
     assert simulate(100, 0.001, 0.01) == list(range(0, 100, 10))
 
 
-@pytest.mark.parametrize(("overhead", "interval"), [(0.01, 640), (0.1, 40)])
+@pytest.mark.parametrize(("overhead", "interval"), [(0.01, 640), (0.1, 80)])
 def test_after_the_allowance_the_interval_is_the_smallest_within_budget(overhead, interval):
     reported = simulate(10_000, 0.1, 0.25, overhead=overhead)
     assert reported[:9] == list(range(0, 90, 10))
     assert [step for step in reported if step >= 8000] == [
         step for step in range(8000, 10_000) if step % interval == 0
     ]
+
+
+def test_what_reports_cost_the_writer_thread_counts_too():
+    alone, with_writer = (simulate(100_000, 0.1, 0.25, background=seconds) for seconds in (0, 0.25))
+    assert with_writer[-1] - with_writer[-2] == 2 * (alone[-1] - alone[-2])
 
 
 def test_the_allowance_is_paid_back():
