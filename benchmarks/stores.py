@@ -22,12 +22,14 @@ from dashtrain.records import (
     Points,
     Record,
     Report,
+    Spans,
     TableKind,
     TensorTable,
     Vertex,
     pack_cells,
     pack_histograms,
 )
+from dashtrain.spans import SPAN
 from dashtrain.store.catalog import Catalog
 from dashtrain.store.diagnoses import write_diagnosis
 from dashtrain.store.writing import StoreWriter
@@ -62,6 +64,38 @@ def _diagnose(path: Path) -> None:
             writer.open(), data.worker.key, 0, cache_key({}), text, (0, ""), data.read_progress_mark()
         )
     writer.close()
+
+
+def many_workers(workers: int, steps: int) -> Path:
+    """Steps of 100 ms in lockstep, in which the loader of worker 7 is 40 ms late."""
+
+    def fill(path: Path) -> None:
+        writer, random = StoreWriter(path), np.random.default_rng(0)
+        for worker in range(workers):
+            origin = Origin(
+                f"w{worker}", "team", None, None, str(worker), worker, f"node{worker // 8}", 1, 1.7e9, 0
+            )
+            # The newest steps come as a job sends them, and the older ones in bulk.
+            cuts = [*range(0, steps - 100, 5000), *range(steps - 100, steps + 1, 20)]
+            for first, last in itertools.pairwise(cuts):
+                spans, at = np.zeros((last - first, 5), SPAN), np.arange(first, last)
+                seconds = random.lognormal(0, 0.1, (len(at), 4)) * [0.003, 0.015, 0, 0.005]
+                seconds[:, 0] += 0.04 * (worker == 7)
+                seconds[:, 2] = 0.098 - seconds.sum(1)
+                spans["name"], spans["step"], spans["examples"] = range(5), at[:, None], [32, -1, -1, -1, -1]
+                spans["duration"][:, 0], spans["own"][:, 0] = 0.1, 0.002
+                spans["duration"][:, 1:] = spans["own"][:, 1:] = seconds
+                spans["start"] = 1.7e9 + 0.1 * at[:, None]
+                spans["start"][:, 1:] += seconds.cumsum(1) - seconds
+                losses = 0.2 + 2 * np.exp(-5 * at / steps) + random.normal(0, 0.02, len(at))
+                records: list[Record] = [
+                    Spans(["step", "data", "forward", "backward", "optimizer"], spans.tobytes()),
+                    Points("scalar", "loss", at.tolist(), spans["start"][:, 0].tolist(), losses.tolist()),
+                ]
+                writer.append(Batch(origin, first, records, "finished", last - 1))
+        writer.close()
+
+    return _kept(f"workers{workers}-steps{steps}", fill)
 
 
 def _kept(name: str, fill: Callable[[Path], None]) -> Path:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from dashtrain.errors import DashtrainError
 from dashtrain.reader import Histogram, Reader, read
 from dashtrain.recording.config import StatsConfig, TensorConfig
+from dashtrain.recording.worker_stats import WorkerStats
+from dashtrain.recording.worker_timer import WorkerTimer
 from dashtrain.session import Session, init, watch
 from dashtrain.settings import Settings
 
@@ -23,6 +25,8 @@ __all__ = [
     "Settings",
     "StatsConfig",
     "TensorConfig",
+    "WorkerStats",
+    "WorkerTimer",
     "create_app",
     "init",
     "read",

@@ -13,6 +13,10 @@ class ArgumentError(DashtrainError, ValueError, TypeError):
     """An argument has the wrong type or value."""
 
 
+class NestingError(DashtrainError, ValueError):
+    """Two `WorkerStats` do not have the same form, so they cannot be merged."""
+
+
 class NotFound(DashtrainError, LookupError):
     """A session, worker, attempt or tensor is not in the store."""
 

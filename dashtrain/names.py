@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text)
 
 
+def inert_cell(text: str) -> str:
+    """For a CSV file, where a spreadsheet would run a name that looks like a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
 def natural_key(name: str) -> list[tuple[int, str]]:
     """A sort key that puts `layer2` before `layer10`."""
     return [(int(part), part) if index % 2 else (-1, part) for index, part in enumerate(_DIGITS.split(name))]

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Callable
 
 
 def number(value: float | None) -> str:
@@ -17,6 +18,17 @@ def number(value: float | None) -> str:
         if exponent
         else mantissa
     )
+
+
+def duration(seconds: float, _: Callable[[str], str] = str) -> str:
+    if 0 < seconds < 0.9995:
+        return _("{milliseconds} ms").format(milliseconds=number(1000 * seconds))
+    if seconds < 60:
+        return _("{seconds} s").format(seconds=number(seconds))
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return _("{minutes} min {seconds} s").format(minutes=minutes, seconds=rest)
+    return _("{hours} h {minutes} min").format(hours=minutes // 60, minutes=minutes % 60)
 
 
 def count(value: int | None) -> str:

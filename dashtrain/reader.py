@@ -20,6 +20,7 @@ from dashtrain.settings import StorePath, store_path
 from dashtrain.store.catalog import Catalog, SessionData
 from dashtrain.store.connection import reading
 from dashtrain.store.sessions import SessionRow, find_session, list_sessions
+from dashtrain.store.timings import read_spans
 from dashtrain.store.worker_data import REPORT_COLUMNS, WorkerData
 
 Table: TypeAlias = dict[str, NDArray[Any]]
@@ -61,7 +62,8 @@ class Reader:
     """Every stored value of a store, which jobs may be writing meanwhile.
 
     `session` is an id or a unique name. `worker` is a name or an index, and the first by default. With
-    `attempt`, a table holds all that this attempt wrote, also what a later one has replaced.
+    `attempt`, a table holds all that this attempt wrote, also what a later one has replaced. Sharded tensors
+    come merged, unless `worker` or `attempt` asks for one shard.
     """
 
     def __init__(self, store: StorePath | None = None) -> None:
@@ -150,9 +152,18 @@ class Reader:
             return data.read_graph()
 
     def spans(self, session: str) -> Table:
-        """Timed phases of all workers. This version records none, so the table has no rows."""
-        with self._session(session):
-            return _from_rows(("worker", "name", "step", "start", "duration", "examples"), [])
+        """By worker, then by start. Of a long job, those of the newest and of the slowest steps."""
+        parts = []
+        with self._session(session) as data:
+            for row in data.workers.values():
+                names, spans = read_spans(data.connection, row.key)
+                parts.append(
+                    {column: spans[column].astype(np.float64) for column in ("step", "start", "duration")}
+                    | {"worker": _objects([row.name]).repeat(len(spans))}
+                    | {"name": _objects(map(names.get, spans["name"].tolist()))}
+                    | {"examples": np.where(spans["examples"] < 0, np.nan, spans["examples"])}
+                )
+        return _from_parts(("worker", "name", "step", "start", "duration", "examples"), parts)
 
     def findings(self, session: str, *, rules: Mapping[str, Any] | str | None = None) -> Table:
         """Of all workers. Per worker the gravest cause comes first, followed by its consequences.
@@ -182,7 +193,7 @@ class Reader:
     @contextmanager
     def _worker(self, session: str, worker: Worker, attempt: int | None) -> Iterator[WorkerData]:
         with self._session(session) as data:
-            yield data.worker(worker, attempt)
+            yield data.worker(worker, attempt, whole=worker is None)
 
 
 def _checked_kind(kind: str) -> Kind:

@@ -21,7 +21,9 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 # Learning rates are a number per parameter per report, so they are packed like the four kinds.
 TableKind: TypeAlias = Kind | Literal["learning_rates"]
 Status: TypeAlias = Literal["running", "finished", "failed", "stopped"]
-Section: TypeAlias = Literal["config", "model", "hardware", "software", "graph", "absent", "rules"]
+Section: TypeAlias = Literal[
+    "config", "model", "hardware", "software", "graph", "absent", "rules", "replicas"
+]
 
 
 class Bins(NamedTuple):
@@ -97,7 +99,14 @@ class Facts(msgspec.Struct, frozen=True, tag="facts"):
         return cls(section, msgspec.json.encode(value).decode())
 
 
-Record: TypeAlias = Report | Points | Facts
+class Spans(msgspec.Struct, frozen=True, tag="spans"):
+    """Timed phases, as an array of `spans.SPAN`. All of a step's come in one record, if they can."""
+
+    names: list[str]
+    packed: bytes
+
+
+Record: TypeAlias = Report | Points | Facts | Spans
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -180,6 +189,16 @@ def pack_histograms(histograms: Sequence[Bins | None]) -> bytes:
     counts = np.concatenate([each.counts for each in present]) if present else np.zeros(0, np.int64)
     width = np.min_scalar_type(counts.max(initial=0)).itemsize
     return bytes([width]) + sizes.tobytes() + bounds.tobytes() + counts.astype(f"<u{width}").tobytes()
+
+
+def unpack_histograms(packed: bytes, tensors: int) -> list[Bins | None]:
+    sizes = np.frombuffer(packed, "<u2", tensors, 1)
+    bounds = np.frombuffer(packed, "<f8", 2 * tensors, 1 + 2 * tensors).reshape(-1, 2).tolist()
+    counts = np.frombuffer(packed, f"<u{packed[0]}", offset=1 + 18 * tensors).astype(np.int64)
+    return [
+        Bins(low, high, counts[end - size : end]) if size else None
+        for (low, high), size, end in zip(bounds, sizes.tolist(), sizes.cumsum().tolist(), strict=True)
+    ]
 
 
 def unpack_histogram(packed: bytes, tensors: int, index: int) -> Bins | None:

@@ -28,6 +28,9 @@ THRESHOLDS = {
     "skipped_steps": 0.5,
     "overfitting": 0.1,
     "memory_growth": 100.0,
+    "straggler": 0.25,
+    "data_starved": 0.3,
+    "replica_drift": 1e-4,
 }
 
 

@@ -3,13 +3,18 @@
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from dashtrain.errors import ArgumentError
+from dashtrain.recording.clocks import TimeSource, checked_source
 from dashtrain.recording.config import StatsConfig
+from dashtrain.recording.fetching import Timed
 from dashtrain.recording.identity import is_disabled, make_origin
+from dashtrain.recording.launch import new_id
 from dashtrain.recording.lifecycle import PROCESS, status_after
 from dashtrain.recording.recorder import Recorder
 from dashtrain.recording.values import as_whole
@@ -18,6 +23,8 @@ from dashtrain.settings import StorePath, store_path
 
 if TYPE_CHECKING:
     from dashtrain.capture.watcher import Watcher
+
+T = TypeVar("T")
 
 # A model keeps its session alive, never the reverse. A session that nothing can reach any more finishes.
 _watchers: "weakref.WeakKeyDictionary[object, Session]" = weakref.WeakKeyDictionary()
@@ -155,10 +162,29 @@ class Session:
         except Exception as error:
             self._refuse("batch", error)
 
+    def timed(self, iterable: Iterable[T]) -> Timed[T]:
+        """The same batches, with each wait for one recorded as the phase `data`."""
+        return Timed(iterable, lambda: self._recorder)
+
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        """Time a block under a name, as part of the step that is under way."""
+        recorder = run.recorder if (run := self._active("span")) else None
+        try:
+            name = recorder.timeline.admit(name) if recorder else name
+        except ArgumentError as error:
+            self._refuse("span", error)
+            recorder = None
+        step, start = recorder.clock.upcoming if recorder else 0, perf_counter()
+        try:
+            yield
+        finally:
+            if recorder:
+                recorder.timeline.add(name, step, start)
+
     def flush(self) -> bool:
         """Wait until all that was recorded is committed. False if the store cannot take it now."""
-        run = self._run
-        return run is None or run.ended or run.recorder.process != os.getpid() or run.recorder.writer.flush()
+        return (recorder := self._recorder) is None or recorder.writer.flush()
 
     def finish(self) -> None:
         """End the session, and wait for the last commit. A second call does nothing."""
@@ -181,7 +207,7 @@ class Session:
 
     @property
     def _recorder(self) -> Recorder | None:
-        """For the integrations. None when disabled, finished, or in a forked child."""
+        """None when disabled, finished, or in a forked child."""
         run = self._run
         return run.recorder if run and not run.ended and run.recorder.process == os.getpid() else None
 
@@ -191,7 +217,7 @@ class Session:
             self._run.recorder.writer.join()
 
     def _active(self, method: str) -> _Run | None:
-        """None when disabled, finished, or in a forked child."""
+        """Like `_recorder`, but a call after the finish gives a warning."""
         run = self._run
         if run is None or run.recorder.process != os.getpid():
             return None
@@ -222,19 +248,24 @@ def init(
     store: StorePath | None = None,
     stats: StatsConfig | None = None,
     start_step: int | None = None,
+    time_source: TimeSource | None = None,
 ) -> Session:
     """Open a session. With the `id` of one that this worker has written to, resume it in a new attempt."""
-    check_init_arguments(stats=stats)
-    if start_step is not None:
-        start_step = as_whole(start_step, "start_step")
+    check_init_arguments(stats=stats, start_step=start_step, time_source=time_source)
     origin = make_origin(name=name, id=id, project=project, worker=worker)
     if is_disabled():
-        return Session(origin.session, None)
+        return Session(origin.session or new_id(), None)
     PROCESS.prepare()
-    recorder = Recorder(store_path(store), origin, stats or StatsConfig(), start_step)
+    recorder = Recorder(
+        store_path(store),
+        origin,
+        stats or StatsConfig(),
+        start_step and int(start_step),
+        checked_source(time_source),
+    )
     if config is not None:
         recorder.state_config(config)
-    return Session(origin.session, recorder)
+    return Session(recorder.origin.session, recorder)
 
 
 def check_init_arguments(**arguments: Any) -> None:
@@ -244,6 +275,7 @@ def check_init_arguments(**arguments: Any) -> None:
         raise ArgumentError(f"stats must be a StatsConfig, such as StatsConfig(every=10), not {stats!r}.")
     if arguments.get("start_step") is not None:
         as_whole(arguments["start_step"], "start_step")
+    checked_source(arguments.get("time_source"))
     if arguments.get("store") is not None:
         store_path(arguments["store"])
     make_origin(**{name: arguments.get(name) for name in ("name", "id", "project", "worker")})

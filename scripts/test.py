@@ -15,20 +15,22 @@ BROWSER_HELP = """The browser tests need Chromium (or Chrome) and its driver, wi
 To run only the other tests:  python scripts/test.py --ignore tests/browser"""
 
 
-def install_browser() -> None:
-    """Only as root, as in a container. Anyone else is told what to install."""
-    if not shutil.which("chromedriver") and shutil.which("apt-get") and os.geteuid() == 0:
-        print("Installing Chromium and its driver.", flush=True)
+def install(program: str, *packages: str) -> bool:
+    """Whether the program is there. It is installed only as root, as in a container."""
+    if not shutil.which(program) and shutil.which("apt-get") and os.geteuid() == 0:
+        print(f"Installing {' and '.join(packages)}.", flush=True)
         quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        for command in (["update"], ["install", "--yes", "chromium", "chromium-driver"]):
+        for command in (["update"], ["install", "--yes", *packages]):
             subprocess.run(["apt-get", "-qq", *command], env=quiet, stdout=subprocess.DEVNULL, check=False)
-    if not shutil.which("chromedriver"):
-        sys.exit(BROWSER_HELP)
+    return bool(shutil.which(program))
 
 
 if __name__ == "__main__":
-    if "--ignore tests/browser" not in " ".join(sys.argv).replace("=", " "):
-        install_browser()
+    wants_browser = "--ignore tests/browser" not in " ".join(sys.argv).replace("=", " ")
+    if wants_browser and not install("chromedriver", "chromium", "chromium-driver"):
+        sys.exit(BROWSER_HELP)
+    if not (os.environ.get("JAVA_HOME") or install("java", "default-jre-headless")):
+        print("The Spark tests are skipped: they need Java 17 or later on PATH.", flush=True)
     environment = Environment()
     environment.install("dev")
     environment.become("pytest", *sys.argv[1:])

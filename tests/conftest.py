@@ -1,12 +1,16 @@
 import os
 import shutil
+import sys
 
 import pytest
 import torch
 
 import dashtrain
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 os.environ.update(SE_OFFLINE="true", SE_AVOID_STATS="true", DASH_DISABLE_VERSION_CHECK="true")
+os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, GLOO_SOCKET_IFNAME=LOOPBACK)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton's programs then run in NumPy, on tensors on the host.
 if driver := shutil.which("chromedriver"):

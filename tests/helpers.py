@@ -1,6 +1,7 @@
 """What many tests need: rows out of tables, scripts in real processes, and waiting."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ import numpy as np
 import dashtrain
 
 ROOT = Path(__file__).resolve().parents[1]
+HAS_JAVA = bool(os.environ.get("JAVA_HOME") or shutil.which("java"))
 EVERY_STEP = dashtrain.StatsConfig(every=1)
 
 

@@ -1,11 +1,13 @@
 import pytest
 
 import dashtrain
-from tests.helpers import ROOT, run_script
+from tests.helpers import HAS_JAVA, ROOT, run_script
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_the_example_learns_and_records_its_layers(example, tmp_path):
+    if "spark" in example.name and not HAS_JAVA:
+        pytest.skip("Spark needs Java.")
     _, errors = run_script(example.read_text(), cwd=tmp_path)
     assert "dashtrain:" not in errors
     reader = dashtrain.read()

@@ -22,7 +22,7 @@ class Score(NamedTuple):
 def score(store: Path, session: str, truth: Truth | None) -> Score:
     with Catalog([store]).open(session) as opened:
         data = opened.worker()
-        findings = Verdicts({}).of_worker(opened, data).findings
+        findings = Verdicts({}).of_worker(opened, data.worker.name).findings
         if truth is None:
             diagnoser = Diagnoser({})
             for step in range(0, data.worker.last_step or 0, 5):

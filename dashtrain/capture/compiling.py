@@ -32,6 +32,11 @@ def uncompiled(function: F) -> F:
     return function
 
 
+def never_compiled_alone(function: F) -> F:
+    """For a hook that returns at once while compiling: compiled code may trace it, and needs no break."""
+    return function if _skip_frames(function) else cast(F, torch.compiler.disable(function))
+
+
 def _skip_frames(function: Callable[..., Any]) -> bool:
     """Keep the compiler from starting on the function, or on what it calls. False if this torch cannot."""
     try:
@@ -51,6 +56,7 @@ def has_compiled() -> bool:
 def listen(listener: Listener) -> None:
     """Tell the listener when a compilation is about to start."""
     _listeners.add(listener)
+    silence_hook_warning()
     if _announce not in torch._dynamo.callback_handler.start_callbacks:  # `torch.compiler.reset` drops it.
         torch._dynamo.on_compile_start(_announce)
 

@@ -33,6 +33,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """From the outside in."""
+    while (inner := _wrapped(module)) is not None:
+        yield module
+        module = inner
+
+
 def type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(getattr(module, "original_name", None) or type(module).__name__)

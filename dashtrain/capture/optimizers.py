@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dashtrain.capture.compiling import uncompiled
 from dashtrain.recording.recorder import Recorder
+from dashtrain.spans import OPTIMIZER
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -61,8 +62,18 @@ class StepTap:
             self._depth = self._depth + 1 if self._depth and _steps_on_stack(optimizer) > 1 else 1
             if self._depth > 1 or self._recorder.process != os.getpid():
                 return None
-            if read_gradients := self._before(self, optimizer):
-                return _after_closure(read_gradients, args, kwargs)
+            read_gradients = self._before(self, optimizer)
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            if callable(closure):
+                wrapped = self._wrapped(closure, read_gradients)
+                return (
+                    ((args[0], wrapped, *args[2:]), kwargs)
+                    if len(args) > 1
+                    else (args, kwargs | {"closure": wrapped})
+                )
+            if read_gradients:
+                read_gradients()
+            self._recorder.timeline.begin(OPTIMIZER)
         except Exception as error:
             self._recorder.faults.failed("watching an optimizer step", error)
         return None
@@ -76,29 +87,22 @@ class StepTap:
         except Exception as error:
             self._recorder.faults.failed("watching an optimizer step", error)
 
+    def _wrapped(self, closure: Callable[..., Any], read: Callable[[], None] | None) -> Callable[..., Any]:
+        unread = [read] if read else []
 
-def _after_closure(
-    read: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments | None:
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not callable(closure):
-        read()
-        return None
-    unread = [read]
+        def timed_closure(*given: Any, **named: Any) -> Any:
+            self._on_closure(self._recorder.timeline.idle, [])
+            result = closure(*given, **named)
+            self._on_closure(OPTIMIZER, unread)
+            return result
+
+        return timed_closure
 
     @uncompiled
-    def read_once() -> None:
+    def _on_closure(self, phase: str, unread: list[Callable[[], None]]) -> None:
         if unread:
             unread.pop()()
-
-    def closure_then_read(*given: Any, **named: Any) -> Any:
-        result = closure(*given, **named)
-        read_once()
-        return result
-
-    if "closure" in kwargs:
-        return args, kwargs | {"closure": closure_then_read}
-    return (args[0], closure_then_read, *args[2:]), kwargs
+        self._recorder.timeline.begin(phase)
 
 
 def _steps_on_stack(optimizer: Optimizer) -> int:

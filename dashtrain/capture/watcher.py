@@ -13,14 +13,17 @@ from dashtrain.capture.calls import CallLog
 from dashtrain.capture.forward import ForwardObserver, is_scripted
 from dashtrain.capture.graphs import GraphKeeper
 from dashtrain.capture.measuring import Measurement
-from dashtrain.capture.modules import WatchedModel, unwrapped
+from dashtrain.capture.modules import WatchedModel, unwrapped, wrappers
 from dashtrain.capture.optimizers import ScalerWatch, StepTap
+from dashtrain.capture.phases import ForwardTimer
+from dashtrain.capture.replicas import Replicas
 from dashtrain.kernels import prepare
 from dashtrain.recording.drafts import Draft
 from dashtrain.recording.recorder import Recorder
 from dashtrain.recording.snapshots import Named
 from dashtrain.recording.values import as_number
 from dashtrain.records import KINDS
+from dashtrain.spans import OTHER
 
 
 class Watcher:
@@ -35,6 +38,10 @@ class Watcher:
         self._forward = ForwardObserver(recorder, self._current_draft)
         self._backward = BackwardTap(recorder, self._on_backward)
         self._graphs = GraphKeeper(recorder)
+        self._timeline = recorder.timeline
+        self._replicas = Replicas(recorder)
+        self._timer = ForwardTimer(recorder, lambda wrapper: self._replicas.see(wrapper, self._models()))
+        self._wrappers: list[weakref.ref[nn.Module]] = []  # Those whose call is the forward pass.
         self._taps: dict[StepTap, CallLog] = {}  # Each with the model that it came with.
         self._measuring: dict[StepTap, Measurement] = {}
         self._scaler: ScalerWatch | None = None
@@ -69,13 +76,21 @@ class Watcher:
         self._recorder.explain_absence("updates", None if self._taps else "no_optimizer")
         if any(getattr(self._recorder.stats, kind) for kind in KINDS):
             prepare([tensor for _, _, tensor in self._parameters()])
+        self._replicas.see_model(model, self._models())
+        self._wrappers += [weakref.ref(each) for each in wrappers(model) if isinstance(each, nn.DataParallel)]
         self._attach_backward()
         self._describe_models()
         self._prepare()
+        self._timer.arm()
+        if self._recorder.stats.performance:
+            self._timeline.start_marking()
+
+    def _models(self) -> list[WatchedModel]:
+        return [log.model for log in self._forward.logs]
 
     def _named_apart(self, model: nn.Module, prefix: str | None) -> WatchedModel:
         """A further model always has a prefix: the one given or its class's name, numbered if taken."""
-        others = [log.model for log in self._forward.logs]
+        others = self._models()
         watched = WatchedModel(model, prefix)
         taken = {node.name for other in others for node in other.nodes}
         stem, number = (prefix or watched.type).rstrip("./"), 1
@@ -100,6 +115,7 @@ class Watcher:
                 self._record_final_parameters(log.model)
         finally:
             self._draft, self._measuring, self._recorder.on_burst = None, {}, None
+            self._timer.close()
             self._forward.disarm()
             self._forward.end_passes()
             self._backward.remove()
@@ -150,6 +166,7 @@ class Watcher:
 
     def _on_backward(self) -> None:
         self.catch_up()
+        self._timeline.see_backward()
         if self._draft:
             self._forward.end_passes()
         if self._taps:
@@ -213,9 +230,12 @@ class Watcher:
         return self._upcoming if tap.leads or self._clock.completed is None else self._clock.completed
 
     def _after_step(self, tap: StepTap, optimizer: Optimizer) -> None:
-        if measurement := self._measuring.pop(tap, None):
+        measurement, counts = self._measuring.pop(tap, None), tap is self._counting_tap()
+        if measurement or not counts:
+            self._timeline.begin(OTHER if counts else self._timeline.idle)
+        if measurement:
             measurement.after_step()
-        if tap is not self._counting_tap():
+        if not counts:
             # A generator's backward pass runs through the critic, but does not begin the critic's next step.
             self._clock.step = self._step_of_other(tap)
             if measurement:
@@ -246,6 +266,8 @@ class Watcher:
         if draft:
             forward.reset()
         self._prepare()
+        self._timer.arm()
+        self._timeline.end_step(step, self._recorder.batch_size)
 
     def _prepare(self) -> None:
         recorder, stats = self._recorder, self._recorder.stats
@@ -261,6 +283,10 @@ class Watcher:
             self._forward.disarm()
 
     def _describe_models(self) -> None:
+        if self._recorder.stats.performance:
+            modules = [node.module for model in self._models() for node in model.nodes]
+            tensors = (each.tensor for model in self._models() for each in model.parameters)
+            self._timer.watch([*modules, *self._wrappers], tensors)
         if self._recorder.stats.model:
             names = {key: type(tap.optimizer()).__name__ for tap in self._taps for key in tap.groups()}
             self._graphs.update(self._forward.logs, names)

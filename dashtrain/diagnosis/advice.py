@@ -46,15 +46,33 @@ def general_advice(_: Callable[[str], str]) -> dict[str, str]:
         "memory_growth": _(
             "Look for tensors that are kept from step to step, as in total += loss without .item()."
         ),
+        "straggler": _(
+            "Check that worker's machine for throttling or another job, and whether its batches are larger."
+        ),
+        "data_starved": _(
+            "Give the loader more processes, cache what it decodes, or move the data to a faster disk."
+        ),
+        "replica_drift": _(
+            "Call the DistributedDataParallel wrapper, not its module, and take the last micro-batch out of "
+            "no_sync(). Every rank needs the same learning rate."
+        ),
     }
 
 
 def advice_for(finding: Finding, _: Callable[[str], str]) -> str:
     evidence = finding.evidence
     detail = "rate" if "rate_after" in evidence else evidence.get("reason") or evidence.get("kind")
+    detail = detail or evidence.get("phase")
     if finding.rule == "non_finite" and finding.cause:
         return _("This follows from the cause above it, so mend that first.")
     specific = {
+        ("straggler", "data"): _(
+            "Check that worker's disk, its loader's processes and its share of the data."
+        ),
+        ("straggler", "other"): _(
+            "The time is outside every phase. Wrap the loader in session.timed(), and suspects in "
+            "session.span()."
+        ),
         ("divergence", "rate"): _(
             "Check the schedule at that step. Resume from before it, with the earlier rate."
         ),

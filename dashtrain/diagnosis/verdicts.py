@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from typing import NamedTuple
 
 import msgspec
@@ -9,13 +10,16 @@ import msgspec
 from dashtrain.diagnosis.causes import arranged
 from dashtrain.diagnosis.diagnoser import Diagnoser
 from dashtrain.diagnosis.findings import Finding
+from dashtrain.diagnosis.team import seen_from, team_findings, together
 from dashtrain.recent import Recent
 from dashtrain.rules import Choices, changed_thresholds
 from dashtrain.store.catalog import SessionData
+from dashtrain.store.timings import Timings
 from dashtrain.store.worker_data import WorkerData
 
 RULES_VERSION = 1  # Raise it when a rule changes, so that cached findings are made again.
 SLICE_SECONDS = 0.5
+TEAM_LAG_SECONDS = 3.0
 
 
 def cache_key(choices: Choices) -> str:
@@ -43,12 +47,40 @@ class Verdicts:
         self.unfinished_calls = 0
         self._choices, self._may_lag = choices, may_lag
         self._diagnosers: Recent[tuple[threading.Lock, Diagnoser]] = Recent(64)
+        self._teams: Recent[tuple[int, float, list[Finding]]] = Recent(64)
 
     def of_session(self, session: SessionData) -> list[Finding]:
-        workers = [session.worker(row.name) for row in session.workers.values()]
-        return [each for data in workers for each in self.of_worker(session, data).findings]
+        team = self.of_team(session)
+        return [
+            each
+            for row in session.workers.values()
+            for each in together(
+                self._own(session, session.worker(row.name, whole=False)).findings,
+                [each for each in team if each.worker == row.name],
+            )
+        ]
 
-    def of_worker(self, session: SessionData, data: WorkerData) -> Verdict:
+    def of_worker(self, session: SessionData, worker: str) -> Verdict:
+        """Its own findings, and those of other workers that bear on it."""
+        own = self._own(session, session.worker(worker, whole=False))
+        return own._replace(findings=together(own.findings, seen_from(worker, self.of_team(session))))
+
+    def of_team(self, session: SessionData, timings: Timings | None = None) -> list[Finding]:
+        """`timings` are those of all steps, if the caller has them."""
+        revision, now = session.read_revisions().training, time.monotonic()
+        lag = TEAM_LAG_SECONDS if self._may_lag and session.row.status == "running" else 0
+        kept = self._teams.get(session.identity)
+        if kept is None or (kept[0] != revision and now >= kept[1] + lag):
+            choices = session.worker().read_facts("rules") | self._choices
+            kept = (
+                revision,
+                now,
+                team_findings(session.connection, list(session.workers.values()), choices, timings),
+            )
+            self._teams.put(session.identity, kept)
+        return kept[2]
+
+    def _own(self, session: SessionData, data: WorkerData) -> Verdict:
         choices, row = data.read_facts("rules") | self._choices, data.worker
         is_live = self._may_lag and row.status == "running"
         cached, known = data.read_diagnosis(), None

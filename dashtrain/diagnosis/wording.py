@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dashtrain.diagnosis.advice import advice_for
 from dashtrain.diagnosis.findings import Finding
-from dashtrain.numerals import count, number
+from dashtrain.numerals import count, duration, number
 
 Translate = Callable[[str], str]
 
@@ -49,6 +49,9 @@ def titles(_: Translate = str) -> dict[str, str]:
         "skipped_steps": _("Skipped steps"),
         "overfitting": _("Overfitting"),
         "memory_growth": _("Memory growth"),
+        "straggler": _("Straggler"),
+        "data_starved": _("Waiting for data"),
+        "replica_drift": _("Replicas drift apart"),
     }
 
 
@@ -99,7 +102,9 @@ def _fields(finding: Finding, _: Translate) -> dict[str, str]:
         minutes = float(evidence["seconds_left"]) / 60
         left = _("{number} min") if minutes < 120 else _("{number} h")
         fields["left"] = left.format(number=number(minutes if minutes < 120 else minutes / 60))
-    return fields | {"step": count(finding.step)}
+    if "phase" in evidence:
+        fields |= {name: duration(evidence[name], _) for name in ("seconds", "step_seconds", "seconds_lost")}
+    return fields | {"step": count(finding.step), "worker": finding.worker}
 
 
 def _origin(finding: Finding, stands_alone: bool, _: Translate) -> str:
@@ -212,5 +217,17 @@ def _sentence(finding: Finding, _: Translate) -> str:
         "memory_growth": _(
             "{series} has climbed by {growth} MiB a minute since step {step}. At that rate it reaches its "
             "limit in {left}."
+        ),
+        "straggler": _(
+            "Worker {worker} holds the others up, since step {step}: its {phase} phase takes {seconds} "
+            "longer than theirs, in a step of {step_seconds}. Time lost: {seconds_lost}."
+        ),
+        "data_starved": _(
+            "Worker {worker} waits for data, since step {step}: {seconds} of a step of {step_seconds}. "
+            "Time lost: {seconds_lost}."
+        ),
+        "replica_drift": _(
+            "The parameters of worker {worker} differ from the other replicas' in {layers}, since step "
+            "{step}: {tensor} by {value} of its size."
         ),
     }[finding.rule]

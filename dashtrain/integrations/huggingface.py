@@ -62,6 +62,15 @@ class DashtrainCallback(SessionCallback, TrainerCallback):
         values = {name: value for name, value in found.items() if value is not None}
         self._loss, self._from_loop = None, set(values)
         self.session.log(values, step=state.global_step - 1)
+        self._await_data()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._got_data()
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._await_data()
+
+    on_evaluate = on_save = on_epoch_begin
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -72,6 +81,7 @@ class DashtrainCallback(SessionCallback, TrainerCallback):
             if isinstance(value, Real) and name not in self._from_loop and name not in _RUN_TOTALS
         }
         self._log_evaluation(values, max(state.global_step - 1, 0))
+        self._await_data()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -84,6 +84,18 @@ class DashtrainCallback(SessionCallback, Callback):
             batches = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
             values["loss"] = loss if batches == 1 else loss * batches
         self.session.log(values)
+        self._await_data()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._got_data(batch)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._await_no_data()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        self._await_no_data()
 
     @guarded
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -91,6 +103,7 @@ class DashtrainCallback(SessionCallback, Callback):
         assert self._recorder
         if self._recorder.clock.completed is not None:
             self._log_phase(trainer, "epoch")
+        self._await_data()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:

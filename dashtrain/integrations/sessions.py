@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from dashtrain.errors import ArgumentError
+from dashtrain.recording.fetching import count_examples
 from dashtrain.recording.lifecycle import status_after
 from dashtrain.recording.plain import plain
 from dashtrain.recording.recorder import Recorder
@@ -50,6 +51,19 @@ class SessionCallback:
     def _close(self, error: BaseException | None) -> None:
         if self._session:
             self._session._finish(status_after(error))
+
+    def _await_data(self) -> None:
+        """From now until `_got_data`. If this comes again first, the framework was doing something else."""
+        if recorder := self._recorder:
+            recorder.timeline.begin_fetch()
+
+    def _got_data(self, batch: Any = None) -> None:
+        if recorder := self._recorder:
+            recorder.timeline.end_fetch(count_examples(batch))
+
+    def _await_no_data(self) -> None:
+        if recorder := self._recorder:
+            recorder.timeline.cancel_fetch()
 
     def _log_evaluation(self, values: Mapping[str, Any], step: int) -> None:
         """An evaluation after training has ended is added to that training's session."""

@@ -70,6 +70,7 @@ class StatsConfig:
     gradients: TensorConfig | None = _EVERYTHING
     updates: TensorConfig | None = _EVERYTHING
     activations: TensorConfig | None = _EVERYTHING
+    replicas: int | None = 8
     extra_memory_mb: float = 256
     eager_reports: bool = False
     rules: Mapping[str, float | Literal["off"] | None] | str | None = field(default=None, hash=False)
@@ -80,6 +81,12 @@ class StatsConfig:
         _check(self.every == "auto" or is_whole(self.every, 1), "every", "'auto' or 1 or more", self.every)
         _check(_is_between(self.overhead, 0, 1), "overhead", "a share above 0, such as 0.01", self.overhead)
         _check(_is_between(self.extra_memory_mb, 0, 1e9), "extra_memory_mb", "above 0", self.extra_memory_mb)
+        _check(
+            self.replicas is None or is_whole(self.replicas, 1),
+            "replicas",
+            "None or 1 or more",
+            self.replicas,
+        )
         parse_choices(self.rules)
         checked_webhook(self.webhook)
         for kind in KINDS:

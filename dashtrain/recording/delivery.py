@@ -37,7 +37,7 @@ class Delivery:
         self.stuck = False  # Whether waiting a moment longer is unlikely to help.
         self._facts: dict[str, Facts] = {}
         self._facts_lost = False
-        self._faults = faults
+        self._writer, self._faults = writer, faults
         self._spool = Spool(path, writer)
         self._stored = 0
         self._failing_since: float | None = None
@@ -109,10 +109,12 @@ class Delivery:
         if time.monotonic() < self._retry_at:
             return False
         # What describes the session must outlive a dropped batch or a deleted store.
-        records = [*batch.records, *self._facts.values()] if self._facts_lost else batch.records
+        if is_own := batch.origin.writer == self._writer:
+            records = [*batch.records, *self._facts.values()] if self._facts_lost else batch.records
+            batch = replace(batch, records=records, dropped=self._faults.dropped)
         try:
             with self.busy:
-                self.store.append(replace(batch, records=records, dropped=self._faults.dropped))
+                self.store.append(batch)
         except StoreError as error:
             self._failed(error)
             return False
@@ -120,7 +122,7 @@ class Delivery:
             self._faults.failed("storing a batch", error, dropped=count_records(batch))
             return True
         self._stored += count_records(batch)
-        self._failing_since, self.stuck, self._facts_lost = None, False, False
+        self._failing_since, self.stuck, self._facts_lost = None, False, self._facts_lost and not is_own
         return True
 
     def _failed(self, error: StoreError) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -40,13 +40,16 @@ class _Tensor:
 class Draft:
     """Holds summaries, never the tensors themselves."""
 
-    def __init__(self, step: int, stats: StatsConfig, faults: Faults) -> None:
+    def __init__(
+        self, step: int, stats: StatsConfig, faults: Faults, left_to_others: Container[str] = ()
+    ) -> None:
         self.step = step
         self.cost = 0.0
         # Whether the loss scaler skipped the step, and the factor that is still in the gradients.
         self.skipped: Later[float] = float
         self.gradient_scale: Later[float] | None = None
         self._stats = stats
+        self._left_to_others = left_to_others
         self._faults = faults
         self._tensors: dict[Kind, dict[str, _Tensor]] = {kind: {} for kind in KINDS}
         self._rates: dict[str, tuple[str, float | Later[float]]] = {}
@@ -75,6 +78,8 @@ class Draft:
             self.cost += time.perf_counter() - start
 
     def wants(self, kind: Kind, name: str, layer: str) -> bool:
+        if kind != "activations" and name in self._left_to_others:
+            return False
         return getattr(self._stats, kind) is not None and is_selected(self._stats, name, layer)
 
     def add(
@@ -123,8 +128,8 @@ class Draft:
             if sample_of_parameter is not None:
                 entry.flags["sampled"] = 1
                 entry.sample_of_parameter = summarize(sample_of_parameter, Wanted(bins=0), self._launches)
-            if any(placement.is_shard() for placement in getattr(whole, "placements", ())):
-                entry.flags["sharded"] = 1
+            if kind != "activations" and (shard := _shard_flags(whole)):
+                entry.flags |= shard
         except Exception as error:
             self._faults.failed(f"measuring the {kind} of {name!r}", error)
 
@@ -135,9 +140,9 @@ class Draft:
     def discard(self, kind: Kind) -> None:
         self._tensors[kind].clear()
 
-    def seal(self, totals: Totals, metadata: object) -> None:
+    def seal(self, now: float, totals: Totals, metadata: object) -> None:
         """The last work on the training thread."""
-        self._fields = {"time": time.time(), **totals}
+        self._fields = {"time": now, **totals}
         with self.working("finishing a report"):
             for entry in self._tensors["activations"].values():
                 if entry.units:
@@ -187,11 +192,24 @@ class Draft:
                 whole = sample() if sample else summaries.get("parameters", {}).get(name)
                 size = whole.mean_magnitude if whole else math.nan
                 row["ratio"] = summary.mean_magnitude / size if size else math.nan
+                row |= {"ratio_base": size} if "sharded" in row else {}
             rows.append(row)
         histograms = [summary.histogram for summary in summaries[kind].values()]
         return _packed(
             kind, self._tensors[kind], rows, pack_histograms(histograms) if config.histogram else None
         )
+
+
+def _shard_flags(tensor: Any) -> dict[str, float]:
+    """Where shards are replicated too, all but the first of each are marked as copies."""
+    is_split = [
+        not each.is_replicate() and not each.is_partial() for each in getattr(tensor, "placements", ())
+    ]
+    if not any(is_split):
+        return {}
+    place = tensor.device_mesh.get_coordinate() or ()
+    is_copy = any(at and not split for at, split in zip(place, is_split, strict=False))
+    return {"sharded": 1, "copy": is_copy, "mesh": tensor.device_mesh.size()}
 
 
 def _packed(

@@ -5,6 +5,8 @@ import time
 import msgspec
 
 from dashtrain.diagnosis.diagnoser import Diagnoser
+from dashtrain.diagnosis.findings import Finding
+from dashtrain.diagnosis.team import seen_from, team_findings, together
 from dashtrain.diagnosis.verdicts import cache_key, finished
 from dashtrain.errors import StoreError
 from dashtrain.recording.announcer import Announcer
@@ -13,7 +15,7 @@ from dashtrain.records import Origin, Points, Record, Report
 from dashtrain.rules import Choices, changed_thresholds
 from dashtrain.store import diagnoses
 from dashtrain.store.connection import Connection, explained, transaction
-from dashtrain.store.sessions import list_workers
+from dashtrain.store.sessions import WorkerRow, list_workers
 from dashtrain.store.worker_data import WorkerData
 
 PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 2.0, 10.0
@@ -31,7 +33,9 @@ class Examiner:
         self._next_look = self._began + PERIOD_SECONDS
         self._spent = 0.0  # On the present diagnoser.
         self._is_stale = self._is_behind = self._has_failed = False
-        self._saved = "[]"
+        self._saved = "[]", (0, "")
+        self._team: list[Finding] = []
+        self._next_team_look = 0.0
 
     def note(self, records: list[Record]) -> None:
         """Of what is being stored."""
@@ -71,10 +75,8 @@ class Examiner:
         )
 
     def _look(self, connection: Connection, is_last: bool) -> None:
-        origin = self._origin
-        row = next(
-            (each for each in list_workers(connection, origin.session) if each.name == origin.worker), None
-        )
+        workers = list_workers(connection, self._origin.session)
+        row = next((each for each in workers if each.name == self._origin.worker), None)
         if row is None or row.last_step is None:
             return
         data = WorkerData(connection, row)
@@ -85,9 +87,10 @@ class Examiner:
             return
         raw = self._diagnoser.findings(data)
         findings, text = finished(raw, row.name, self._choices), msgspec.json.encode(raw).decode()
+        findings = together(findings, self._look_at_team(connection, workers, is_last))
         self._announcer.tell(findings, is_last=is_last)
-        if is_last or text != self._saved or data.read_diagnosis() is None:
-            headline = (findings[0].rank, findings[0].rule) if findings else (0, "")
+        headline = (findings[0].rank, findings[0].rule) if findings else (0, "")
+        if is_last or (text, headline) != self._saved or data.read_diagnosis() is None:
             with transaction(connection):
                 diagnoses.write_diagnosis(
                     connection,
@@ -98,4 +101,13 @@ class Examiner:
                     headline,
                     mark if is_last and not self._is_stale else None,
                 )
-            self._saved = text
+            self._saved = text, headline
+
+    def _look_at_team(self, connection: Connection, workers: list[WorkerRow], is_last: bool) -> list[Finding]:
+        """Left to the first rank, and the rarer the more workers there are."""
+        if not self._origin.rank and (is_last or time.monotonic() >= self._next_team_look):
+            began = time.thread_time()
+            ranked = sorted(workers, key=lambda row: (row.rank is None, row.rank))
+            self._team = seen_from(self._origin.worker, team_findings(connection, ranked, self._choices))
+            self._next_team_look = time.monotonic() + (time.thread_time() - began) / _LOOKING_SHARE
+        return self._team

@@ -3,15 +3,13 @@
 import os
 import secrets
 import socket
-import sys
 import time
 from numbers import Integral
 
 from dashtrain.errors import ArgumentError
 from dashtrain.names import MAX_NAME_LENGTH, storable
+from dashtrain.recording.launch import launcher_rank
 from dashtrain.records import Origin
-
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 
 
 def is_disabled() -> bool:
@@ -19,11 +17,8 @@ def is_disabled() -> bool:
 
 
 def make_origin(*, name: object, id: object, project: object, worker: object) -> Origin:
-    """Arguments win over the environment. Ids come from the system's generator, which no seed touches."""
-    session = (
-        _text("id", id, "DASHTRAIN_SESSION") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    )
-    rank = _launcher_rank()
+    """Arguments win over the environment. The session is empty if neither names one."""
+    session, rank = _text("id", id, "DASHTRAIN_SESSION") or "", launcher_rank()
     worker_name = _text("worker", worker) or str(rank or 0)
     if worker_name.isascii() and worker_name.isdigit() and len(worker_name) < 10:
         rank = int(worker_name)
@@ -51,11 +46,3 @@ def _text(what: str, value: object, variable: str | None = None) -> str | None:
         if text.strip() and len(text) <= MAX_NAME_LENGTH:
             return text
     raise ArgumentError(f"{what} must be text of 1 to {MAX_NAME_LENGTH} characters, not {value!r:.80}.")
-
-
-def _launcher_rank() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    values = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
-    return next((int(value) for value in values if value.isascii() and value.isdigit()), None)

@@ -54,6 +54,11 @@ class _Process:
         """`end` is called at exit. It must not wait, and must do nothing the second time."""
         self._open = {each: ending for each, ending in self._open.items() if each.alive} | {writer: end}
 
+    def now(self) -> float:
+        """On the clock of the session that was opened last, or the system's if none is open."""
+        writers = [each for each in list(self._open) if each.alive]
+        return writers[-1].clock() if writers else time.time()
+
     def _exit(self) -> None:
         # In a notebook or at a prompt, the last error did not end the process.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

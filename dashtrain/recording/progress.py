@@ -15,11 +15,19 @@ class StepClock:
         self.completed: int | None = None
         self.driven = False  # Whether a watched optimizer sets `step`.
         self._names: set[str] = set()
+        self._has_loss = False
 
     @property
     def next_step(self) -> int:
         """The first that no optimizer step has ended yet."""
         return self.step if self.completed is None else self.completed + 1
+
+    @property
+    def upcoming(self) -> int:
+        """The step that work done now is for. Unless an optimizer tells, logging the loss ends a step."""
+        if self.driven or self.completed is not None:
+            return max(self.next_step, self.step)
+        return self.step + ("loss" in self._names if self._has_loss else bool(self._names))
 
     def place(self, names: Collection[str], step: int | None) -> int:
         """Unless an optimizer drives the clock, a repeated name or a later explicit step moves it."""
@@ -30,6 +38,7 @@ class StepClock:
                 self.step, self._names = step, set()
             if step is None or step == self.step:
                 self._names.update(names)
+                self._has_loss = self._has_loss or "loss" in names
         return self.step if step is None else step
 
 
@@ -48,7 +57,7 @@ class Throughput:
         self._origin = now - progress.runtime
         self._counted_step = progress.counted_step
         self._examples = progress.examples
-        self._batch_size: int | None = None
+        self.batch_size: int | None = None
         self._now = self._then = now
         self._step = self._reported_step = progress.start_step - 1
         self._recent_examples = 0
@@ -58,7 +67,7 @@ class Throughput:
         if step > self._step:
             self._step, self._now = step, time.perf_counter()
         if examples is not None:
-            self._batch_size = examples
+            self.batch_size = examples
             self._add_examples(step, examples)
 
     def _add_examples(self, step: int, size: int) -> None:
@@ -71,8 +80,8 @@ class Throughput:
         """Empty unless `step` is the newest counted, and is asked for the first time."""
         if step != self._step or step <= self._reported_step:
             return {}
-        if self._batch_size is not None:
-            self._add_examples(step, self._batch_size)
+        if self.batch_size is not None:
+            self._add_examples(step, self.batch_size)
         known = self._counted_step == step
         elapsed = max(self._now - self._then, 1e-9)
         totals = Totals(

@@ -7,25 +7,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from dashtrain.errors import StoreError
 from dashtrain.kernels import Later
 from dashtrain.recording.announcer import Announcer
+from dashtrain.recording.clocks import TimeSource, WallClock
 from dashtrain.recording.config import StatsConfig, checked_webhook
 from dashtrain.recording.delivery import Delivery
 from dashtrain.recording.drafts import Draft
 from dashtrain.recording.examiner import Examiner
 from dashtrain.recording.faults import Faults
+from dashtrain.recording.launch import join_launch, steps_in_lockstep
 from dashtrain.recording.plain import plain
 from dashtrain.recording.progress import StepClock, Throughput
 from dashtrain.recording.schedule import BURST_STEPS, Schedule
 from dashtrain.recording.snapshots import Arena
 from dashtrain.recording.system import SystemProbe
+from dashtrain.recording.timeline import Timeline
 from dashtrain.recording.trees import TreeModel
 from dashtrain.recording.trigger import Trigger
 from dashtrain.recording.values import ScalarReader, as_time, as_whole, is_pending
-from dashtrain.recording.writer import Writer
+from dashtrain.recording.writer import Sources, Writer
 from dashtrain.records import KINDS, Facts, Kind, Origin, Points, Report
 from dashtrain.rules import parse_choices
 from dashtrain.store.connection import reading
@@ -35,7 +38,15 @@ from dashtrain.store.sessions import Progress, read_progress
 class Recorder:
     """Set-up may raise. The callers of the other methods catch what those raise."""
 
-    def __init__(self, path: Path, origin: Origin, stats: StatsConfig, start_step: int | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        origin: Origin,
+        stats: StatsConfig,
+        start_step: int | None,
+        source: TimeSource | None,
+    ) -> None:
+        """An origin without a session gets that of its launch."""
         self.stats = stats
         self.faults = Faults()
         self.process = os.getpid()
@@ -45,11 +56,23 @@ class Recorder:
         webhook = checked_webhook(stats.webhook or os.environ.get("DASHTRAIN_WEBHOOK") or None)
         delivery = Delivery(path, origin.writer, self.faults)
         delivery.prepare()
-        progress = _find_progress(path, origin, start_step)
+        self.now = WallClock(source, lambda: delivery.store.clock_offset)
+        session = origin.session or join_launch(
+            f"{origin.project} {origin.name}",
+            lambda id: _read_progress(path, id, origin.worker, None) is not None,
+        )
+        fresh = Progress(start_step or 0, (start_step or 0) - 1)
+        progress = _read_progress(path, session, origin.worker, start_step) or fresh
+        self.origin = origin = replace(
+            origin, session=session, started=self.now(), start_step=progress.start_step
+        )
+        self.left_to_others: set[str] = set()  # Parameters that other ranks report.
         self.clock = clock = StepClock(progress.start_step)
+        self.timeline = Timeline(clock, self.faults)
         self.schedule = Schedule(stats, progress.start_step)
         self._throughput = Throughput(progress)
         self._scalars = ScalarReader(self.faults)
+        self.batch_size: int | None = None  # The latest that was seen or declared.
         self._examples: int | None = None
         self._metadata: object = None
         self._absent: dict[str, str | None] = {}
@@ -58,11 +81,9 @@ class Recorder:
         self._losses: deque[tuple[int, float | Later[float]]] = deque(maxlen=100)
         self._ended: tuple[int, object] = -1, None  # The last step that ended, with its metadata.
         self.on_burst: Callable[[], None] | None = None
-        origin = msgspec.structs.replace(origin, start_step=progress.start_step)
         examiner = Examiner(origin, delivery, choices, Announcer(origin, self.faults, webhook))
-        self.writer = Writer(
-            origin, delivery, SystemProbe(stats), examiner, self.faults, lambda: clock.completed
-        )
+        sources = Sources(self.now, SystemProbe(stats), self.timeline, lambda: clock.completed)
+        self.writer = Writer(origin, delivery, sources, examiner, self.faults)
         self.state(Facts.of("rules", choices))
         for kind in KINDS:
             self.explain_absence(kind, "off" if getattr(stats, kind) is None else None)
@@ -76,13 +97,13 @@ class Recorder:
 
     def explain_absence(self, kind: Kind, reason: str | None) -> None:
         """Tell the pages why a kind is not recorded, by a code that they put into words; None if it is."""
-        if self._absent.get(kind, "") != reason and self._absent.get(kind) != "off":
+        if self._absent.get(kind, "") != reason and self._absent.get(kind) not in ("off", "replicated"):
             self._absent[kind] = reason
             self.state(Facts.of("absent", {key: why for key, why in self._absent.items() if why}))
 
     def log(self, values: Mapping[Any, Any], step: object, at: object) -> None:
         explicit = None if step is None else as_whole(step, "step")
-        seconds = time.time() if at is None else as_time(at)
+        seconds = time.time() + self.now.offset if at is None else as_time(at)
         if numbers := self._scalars.read(values):
             place = self.clock.place(numbers, explicit)
             for name, number in numbers.items():
@@ -103,7 +124,7 @@ class Recorder:
             metadata = batches.get(step)
             if metadata is not None:
                 draft = self.draft(step)
-                draft.seal({}, metadata)
+                draft.seal(self.now(), {}, metadata)
                 self.writer.put(draft.build)
         elif self._trigger.loss_jumped(loss):
             self._burst(coming)
@@ -112,7 +133,7 @@ class Recorder:
         """Given each group's learning rate just before a step, whether one has jumped."""
         if not (self.stats.learning_rates and (jump := self._trigger.rate_jumped(rates))):
             return False
-        points = Points("rate", "learning_rate", [step - 1, step], [time.time()] * 2, list(jump))
+        points = Points("rate", "learning_rate", [step - 1, step], [self.now()] * 2, list(jump))
         self.writer.put(lambda: points)
         self.schedule.burst(step)
         return True
@@ -141,11 +162,12 @@ class Recorder:
         self.end_step(draft.step, draft)
 
     def draft(self, step: int) -> Draft:
-        return Draft(step, self.stats, self.faults)
+        return Draft(step, self.stats, self.faults, self.left_to_others)
 
     def end_step(self, step: int, draft: Draft | None, examples_seen: int | None = None) -> None:
         """Count a step, with its report if it has one. A declared example count wins over the one seen."""
         self._throughput.count(step, examples_seen if self._examples is None else self._examples)
+        self.batch_size = self._throughput.batch_size
         metadata, self._examples, self._metadata = self._metadata, None, None
         self._ended = step, metadata
         if draft:
@@ -153,20 +175,21 @@ class Recorder:
             self.schedule.reported(step, self.writer.seconds_on_reports)
 
     def submit(self, draft: Draft, metadata: object = None) -> None:
-        draft.seal(self._throughput.totals(draft.step) if self.stats.performance else {}, metadata)
+        draft.seal(
+            self.now(), self._throughput.totals(draft.step) if self.stats.performance else {}, metadata
+        )
         self.schedule.spend(draft.step, draft.cost)
         self.writer.put(draft.build, size=4 * draft.size + 1)
 
     def mark_if_skipped(self, step: int, skipped: Later[float]) -> None:
         """For a step that has no report of its own."""
-        now = time.time()
+        now = self.now()
         self.writer.put(lambda: Report(step, now, skipped=True) if skipped() else None)
 
 
-def _find_progress(path: Path, origin: Origin, start_step: int | None) -> Progress:
-    fresh = Progress(start_step or 0, (start_step or 0) - 1)
+def _read_progress(path: Path, session: str, worker: str, start_step: int | None) -> Progress | None:
     try:
         with reading(path) as connection:
-            return read_progress(connection, origin.session, origin.worker, start_step) or fresh
+            return read_progress(connection, session, worker, start_step, in_lockstep=steps_in_lockstep())
     except StoreError:  # `Delivery` reports what is wrong with the store.
-        return fresh
+        return None

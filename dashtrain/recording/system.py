@@ -42,7 +42,7 @@ class SystemProbe:
         self._process_limit = _process_memory_limit()
         self._collector = _CollectorWatch() if stats.garbage_collection else None
 
-    def read(self, *, now: bool = False) -> list[Record]:
+    def read(self, at: float, *, now: bool = False) -> list[Record]:
         """Nothing, unless a sample is due or is wanted `now`."""
         clock = time.monotonic()
         if clock < self._next and not now:
@@ -59,7 +59,6 @@ class SystemProbe:
         values = self._memory(devices) if stats.memory else {}
         values |= self._load(devices) if stats.performance else {}
         values |= self._collector.read() if self._collector else {}
-        at = time.time()
         return records + [
             Points("system", name, [int(at * 1000)], [at], [float(v)]) for name, v in values.items()
         ]

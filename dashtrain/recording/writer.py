@@ -5,13 +5,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dashtrain.kernels import Later
+from dashtrain.recording.clocks import WallClock
 from dashtrain.recording.delivery import Delivery
 from dashtrain.recording.examiner import Examiner
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.system import SystemProbe
+from dashtrain.recording.timeline import Timeline
 from dashtrain.records import Batch, Origin, Points, Record, Status
 
 COMMIT_SECONDS = 0.4
@@ -19,10 +21,20 @@ HEARTBEAT_SECONDS = 2.0
 WAIT_SECONDS = 30.0  # The longest that `flush` and `finish` wait.
 MAX_QUEUED = 1_000_000  # In values, of about 160 bytes each.
 _BATCH_SIZE = 50_000
+_MAX_GUESTS = 100_000
 
 # A name, a step, a time, a number, and whether it is averaged with the step's other values of that name.
 Value: TypeAlias = tuple[str, int, float, float | Later[float], bool]
 _Deferred: TypeAlias = tuple[Later[Record | None], int]  # With its size, in values.
+
+
+class Sources(NamedTuple):
+    """What the writer asks, beside what is queued for it."""
+
+    clock: WallClock
+    probe: SystemProbe
+    timeline: Timeline
+    completed_step: Callable[[], int | None]
 
 
 class Writer:
@@ -32,20 +44,19 @@ class Writer:
         self,
         origin: Origin,
         delivery: Delivery,
-        probe: SystemProbe,
+        sources: Sources,
         examiner: Examiner,
         faults: Faults,
-        completed_step: Callable[[], int | None],
     ) -> None:
         self.delivery = delivery
         self.seconds_on_reports = 0.0  # Of this thread's processor time, in the rounds that stored one.
         self._origin = origin
-        self._probe = probe
+        self.clock, self._probe, self._timeline, self._completed_step = sources
         self._examiner = examiner
         self._faults = faults
-        self._completed_step = completed_step
         self._values: deque[Value] = deque()
         self._deferred: deque[_Deferred] = deque()
+        self._guests: deque[tuple[Origin, int, Later[Record]]] = deque()
         self._deferred_in = self._deferred_out = 0  # Each has one thread that writes it.
         # Safe to use from a finalizer, which may run while its thread holds any other lock.
         self._requests: queue.SimpleQueue[queue.SimpleQueue[bool] | Status] = queue.SimpleQueue()
@@ -76,6 +87,13 @@ class Writer:
             return
         self._deferred_in += size
         self._deferred.append((record, size))
+
+    def put_for(self, guest: Origin, step: int, record: Later[Record]) -> None:
+        """For a task that has ended, and cannot reach the store itself."""
+        if len(self._guests) >= _MAX_GUESTS:
+            self._overflow()
+        else:
+            self._guests.append((guest, step, record))
 
     def flush(self) -> bool:
         answer: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -122,6 +140,12 @@ class Writer:
         if urgent:
             self.delivery.hurry()
         last_step = self._completed_step()
+        for _ in range(len(self._guests)):
+            with self._faults.guard("storing a task's times"):
+                guest, step, record = self._guests.popleft()
+                self._sequence += 1
+                batch = Batch(guest, self._sequence, [record()], "finished", step)
+                self.delivery.send(batch, is_heartbeat=False)
         values, deferred = len(self._values), len(self._deferred)
         while True:
             records, deferred = self._take_deferred(deferred)
@@ -130,17 +154,22 @@ class Writer:
             if not (values or deferred):
                 break
             self._send(records, "running", None, urgent)
-        self._send(records + self._sample(status), status, last_step, urgent)
+        self._send(records + self._sample(status, urgent), status, last_step, urgent)
 
         deadline = time.monotonic() + WAIT_SECONDS
         while urgent and self.delivery.waiting and not self.delivery.stuck and time.monotonic() < deadline:
             time.sleep(0.02)
             self.delivery.drain()
 
-    def _sample(self, status: Status) -> list[Record]:
+    def _sample(self, status: Status, urgent: bool) -> list[Record]:
+        records: list[Record] = []
+        with self._faults.guard("reading the time source", dropped=0):
+            self.clock.adjust()
         with self._faults.guard("reading the system's state"):
-            return self._probe.read(now=status != "running")
-        return []
+            records += self._probe.read(self.clock(), now=status != "running")
+        with self._faults.guard("packing the spans"):
+            records += filter(None, [self._timeline.take(self.clock.offset, urgent=urgent)])
+        return records
 
     def _send(self, records: list[Record], status: Status, last_step: int | None, urgent: bool) -> None:
         is_heartbeat = not records and status == "running" and last_step == self._last_step

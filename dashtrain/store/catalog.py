@@ -53,7 +53,9 @@ class SessionData:
     def read_revisions(self) -> Revisions:
         return sessions.read_revisions(self.connection, self.row.id)
 
-    def worker(self, worker: str | int | None = None, attempt: int | None = None) -> WorkerData:
+    def worker(
+        self, worker: str | int | None = None, attempt: int | None = None, *, whole: bool = True
+    ) -> WorkerData:
         """By name, else by index; the first by default."""
         if worker is None:
             found = list(self.workers.values())
@@ -65,9 +67,8 @@ class SessionData:
             raise NotFound(f"Session {self.row.id!r} has no worker {worker!r}. Pick one of {names}.")
         if attempt is not None and attempt not in range(found[0].attempt + 1):
             raise NotFound(f"There is no attempt {attempt!r}. Pick one from 0 to {found[0].attempt}.")
-        return WorkerData(
-            self.connection, found[0], None if attempt is None else int(attempt), (self.cache, self.identity)
-        )
+        attempt = None if attempt is None else int(attempt)
+        return WorkerData(self.connection, found[0], attempt, (self.cache, self.identity), whole=whole)
 
 
 class Catalog:

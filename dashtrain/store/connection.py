@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,12 +13,14 @@ import psutil
 
 from dashtrain.errors import StoreError, StoreLocked, StoreMissing, StoreRefused
 from dashtrain.store import schema
+from dashtrain.store.clock import measure_offset
 
 Connection: TypeAlias = sqlite3.Connection
 
 READ_TIMEOUT_SECONDS = 5.0
 # Checking every page of a larger file would delay the start of training.
 CHECKED_UP_TO_BYTES = 32 * 2**20
+_CLOCK_SECONDS = 600
 # WAL needs memory shared between processes, which these file systems cannot give across machines.
 _NETWORK_FILE_SYSTEMS = frozenset(
     {"9p", "afs", "beegfs", "ceph", "cifs", "gcsfuse", "glusterfs", "gpfs", "lustre", "nfs", "nfs4"}
@@ -65,7 +68,7 @@ def _damaged(path: Path, detail: str) -> StoreRefused:
 
 @contextmanager
 def reading(path: Path, accepted: dict[Path, int] | None = None) -> Iterator[Connection]:
-    """One consistent view of a store, which is migrated first if it is older.
+    """One consistent view of a store. An older one is migrated first, unless it can be read as it is.
 
     `accepted` remembers the files that have proved to be stores, which halves the cost of opening them.
     """
@@ -81,8 +84,13 @@ def reading(path: Path, accepted: dict[Path, int] | None = None) -> Iterator[Con
             found = _version(connection, path)
             if not found:
                 raise StoreMissing(f"The store at {path} is still empty. Start a job that records into it.")
-            if found < schema.version():
+            if found < schema.version() and not schema.stand_in(connection, found):
                 _upgrade(connection, path)
+            if offset := _clock_offset(path, int(time.monotonic() // _CLOCK_SECONDS)):
+                # Heartbeats are on the store's clock, so the views must tell the time by it too.
+                connection.create_function(
+                    "julianday", 1, lambda _: 2440587.5 + (time.time() + offset) / 86400
+                )
             accepted[path] = file
             connection.execute("PRAGMA query_only = ON")
             connection.execute("BEGIN")
@@ -129,6 +137,11 @@ def on_network_file_system(path: Path) -> bool:
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
     kind = nearest.fstype.lower().removeprefix("fuse.")
     return kind in _NETWORK_FILE_SYSTEMS or "remote" in nearest.opts.split(",")
+
+
+@lru_cache(maxsize=64)
+def _clock_offset(path: Path, _period: int) -> float:
+    return measure_offset(path) if on_network_file_system(path) else 0.0
 
 
 def _connect(path: Path, options: str, timeout: float) -> Connection:

@@ -3,15 +3,16 @@
 import numpy as np
 
 from dashtrain.records import (
+    MAX_STEP,
     Bins,
     Report,
     TensorTable,
     pack_cells,
     pack_histograms,
     unpack_cells,
-    unpack_histogram,
+    unpack_histograms,
 )
-from dashtrain.store import envelopes
+from dashtrain.store import envelopes, shards
 from dashtrain.store.attempts import Attempt
 from dashtrain.store.connection import Connection
 from dashtrain.store.layouts import Layouts, Projection, joined
@@ -26,7 +27,7 @@ _UPSERT = f"""
 
 def append_reports(connection: Connection, attempt: Attempt, reports: list[Report]) -> None:
     layouts = Layouts(connection)
-    changed_from: dict[str, int] = {}
+    changed: list[tuple[int, int, str]] = []  # Steps, workers and kinds.
     for report in reports:
         place = (attempt.worker, report.step, attempt.number)
         others = {
@@ -44,23 +45,50 @@ def append_reports(connection: Connection, attempt: Attempt, reports: list[Repor
         for table in report.tables:
             if attempt.number in others:
                 table = _merged_with_stored(connection, layouts, place, table)
-            table_id = connection.execute(
-                """INSERT INTO _tables (worker, step, attempt, kind, current, layout, cells)
-                   VALUES (?, ?, ?, ?, ?, ?, ?)""",
-                (*place, table.kind, current, layouts.store(table.layout), table.cells),
-            ).lastrowid
-            if table.histograms is not None:
-                connection.execute("INSERT INTO _histograms VALUES (?, ?)", (table_id, table.histograms))
-        for kind in kinds if current else ():
-            changed_from[kind] = min(report.step, changed_from.get(kind, report.step))
-    for kind, step in changed_from.items():
-        envelopes.discard_from(connection, attempt.worker, kind, step)
-        envelopes.roll_up(connection, layouts, attempt.worker, kind)
-
-
-def supersede_reports(connection: Connection, worker: int, step: int) -> None:
-    for kind in _retire(connection, worker, "step >= ?", (step,)):
+            _insert(connection, layouts, place, table, current=current)
+            if current and (
+                whole := shards.whole_table(connection, layouts, attempt.session, report.step, table)
+            ):
+                _delete_whole(connection, attempt.session, table.kind, (report.step, report.step))
+                _insert(connection, layouts, (-attempt.session, report.step, 0), whole, current=True)
+                changed.append((report.step, -attempt.session, table.kind))
+        changed += [(report.step, attempt.worker, kind) for kind in kinds if current]
+    for (worker, kind), step in {key[1:]: key[0] for key in sorted(changed, reverse=True)}.items():
         envelopes.discard_from(connection, worker, kind, step)
+        envelopes.roll_up(connection, layouts, worker, kind)
+
+
+def supersede_reports(connection: Connection, attempt: Attempt, step: int) -> None:
+    for kind in _retire(connection, attempt.worker, "step >= ?", (step,)):
+        _delete_whole(connection, attempt.session, kind, (step, MAX_STEP))
+        for worker in (attempt.worker, -attempt.session):
+            envelopes.discard_from(connection, worker, kind, step)
+
+
+def _insert(
+    connection: Connection,
+    layouts: Layouts,
+    place: tuple[int, int, int],
+    table: TensorTable,
+    *,
+    current: bool,
+) -> None:
+    table_id = connection.execute(
+        """INSERT INTO _tables (worker, step, attempt, kind, current, layout, cells)
+           VALUES (?, ?, ?, ?, ?, ?, ?)""",
+        (*place, table.kind, current, layouts.store(table.layout), table.cells),
+    ).lastrowid
+    if table.histograms is not None:
+        connection.execute("INSERT INTO _histograms VALUES (?, ?)", (table_id, table.histograms))
+
+
+def _delete_whole(connection: Connection, session: int, kind: str, steps: tuple[int, int]) -> None:
+    among, bound = (
+        "FROM _tables WHERE worker = ? AND kind = ? AND step BETWEEN ? AND ?",
+        (-session, kind, *steps),
+    )
+    connection.execute(f"DELETE FROM _histograms WHERE table_id IN (SELECT id {among})", bound)
+    connection.execute(f"DELETE {among}", bound)
 
 
 def _retire(connection: Connection, worker: int, condition: str, values: tuple[int, ...]) -> list[str]:
@@ -100,7 +128,8 @@ def _merged_with_stored(
 
 def _histograms_by_name(table: TensorTable) -> dict[str, Bins | None]:
     names, packed = table.layout.names, table.histograms
-    return {
-        name: unpack_histogram(packed, len(names), index) if packed else None
-        for index, name in enumerate(names)
-    }
+    return (
+        dict(zip(names, unpack_histograms(packed, len(names)), strict=True))
+        if packed
+        else dict.fromkeys(names)
+    )

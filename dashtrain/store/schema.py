@@ -5,6 +5,7 @@ The format changes only by a new migration at the end of `MIGRATIONS`.
 
 import sqlite3
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 APPLICATION_ID = int.from_bytes(b"DSHT", "big")
 LOST_AFTER_SECONDS = 15
+NOW = "(julianday('now') - 2440587.5) * 86400"
 
 # An id of `_tables` or `_envelopes` is never used again, so readers may keep what they read under it.
 _TABLES = """
@@ -89,6 +91,25 @@ CREATE TABLE _diagnoses (
     complete_at INTEGER, key TEXT NOT NULL, json TEXT NOT NULL);
 """
 
+# A row of `_spans` is one slow step, whose `place` is its seconds, or else spans up to that count.
+_TIMING_TABLES = """
+CREATE TABLE _span_names (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+
+CREATE TABLE _timings (
+    worker INTEGER NOT NULL, first_step INTEGER NOT NULL, last_step INTEGER NOT NULL,
+    examples INTEGER NOT NULL, empty INTEGER NOT NULL, cells BLOB NOT NULL, bins BLOB NOT NULL);
+
+CREATE INDEX _timings_by_step ON _timings (worker, last_step, first_step);
+
+CREATE TABLE _spans (
+    worker INTEGER NOT NULL, slow INTEGER NOT NULL, place REAL NOT NULL,
+    first_step INTEGER NOT NULL, last_step INTEGER NOT NULL, packed BLOB NOT NULL);
+
+CREATE INDEX _spans_by_place ON _spans (worker, slow, place);
+
+CREATE INDEX _spans_by_step ON _spans (worker, last_step, first_step);
+"""
+
 _POINTS_WITH_NAMES = """
     FROM _sessions s JOIN _workers w ON w.session = s.id
     JOIN _series n ON n.worker = w.id JOIN _points p ON p.series = n.id"""
@@ -98,7 +119,7 @@ _VIEWS = {
     "workers": f"""
         SELECT s.key AS session, w.name AS worker, w.rank, w.attempt, a.host, a.process, w.last_step,
             CASE WHEN a.status = 'running'
-                  AND (julianday('now') - 2440587.5) * 86400 - a.heartbeat > {LOST_AFTER_SECONDS}
+                  AND {NOW} - a.heartbeat > {LOST_AFTER_SECONDS}
                  THEN 'lost' ELSE a.status END AS status,
             (SELECT sum(dropped) FROM _attempts WHERE worker = w.id) AS dropped
         FROM _sessions s JOIN _workers w ON w.session = s.id
@@ -126,13 +147,42 @@ _VIEWS = {
 }
 
 
-def _create_tables(db: "Database") -> None:
-    # Plain SQL, since sqlite-utils cannot make WITHOUT ROWID tables; one by one, since a script commits.
-    for statement in _TABLES.split(";\n\n"):
-        db.execute(statement)
+@dataclass(frozen=True)
+class _NewTables:
+    """A migration that leaves the existing tables alone."""
+
+    script: str
+
+    @property
+    def statements(self) -> list[str]:
+        return self.script.split(";\n\n")
+
+    def __call__(self, db: "Database") -> None:
+        # Plain SQL, since sqlite-utils cannot make WITHOUT ROWID tables; one by one, since a script commits.
+        for statement in self.statements:
+            db.execute(statement)
 
 
-MIGRATIONS: dict[str, Callable[["Database"], None]] = {"create_tables": _create_tables}
+MIGRATIONS: dict[str, Callable[["Database"], None]] = {
+    "create_tables": _NewTables(_TABLES),
+    "add_timings": _NewTables(_TIMING_TABLES),
+}
+
+
+def stand_in(connection: sqlite3.Connection, found: int) -> bool:
+    """Let a connection read an older store as it is, through empty temporary tables. False if it cannot.
+
+    The store may be read-only, or shared with jobs that run the older release.
+    """
+    pending = list(MIGRATIONS.values())[found:]
+    additions = [each for each in pending if isinstance(each, _NewTables)]
+    if len(additions) < len(pending):
+        return False
+    connection.execute("PRAGMA temp_store = MEMORY")
+    for statement in (statement for each in additions for statement in each.statements):
+        if "CREATE TABLE" in statement:
+            connection.execute(statement.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+    return True
 
 
 def version() -> int:

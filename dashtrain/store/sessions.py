@@ -1,10 +1,9 @@
 """Reading who recorded: sessions, their workers, and where a worker would resume."""
 
-import time
 from typing import NamedTuple
 
 from dashtrain.store.connection import Connection
-from dashtrain.store.schema import LOST_AFTER_SECONDS
+from dashtrain.store.schema import LOST_AFTER_SECONDS, NOW
 
 
 class SessionRow(NamedTuple):
@@ -70,12 +69,12 @@ def find_session(connection: Connection, session: str) -> SessionRow | None:
 
 def read_pulse(connection: Connection) -> Pulse:
     row = connection.execute(
-        """SELECT max(started), key, (SELECT count(*) FROM _attempts),
-               (SELECT count(*) FROM _attempts WHERE status = 'running' AND heartbeat >= ?),
+        f"""SELECT max(started), key, (SELECT count(*) FROM _attempts),
+               (SELECT count(*) FROM _attempts WHERE status = 'running' AND heartbeat >= {NOW} - ?),
                (SELECT count(*) FROM _attempts WHERE status = 'running'),
                (SELECT group_concat(worker || rule || rank) FROM _diagnoses WHERE rank)
            FROM _sessions""",
-        (time.time() - LOST_AFTER_SECONDS,),
+        (LOST_AFTER_SECONDS,),
     )
     return Pulse(*row.fetchone())
 
@@ -108,14 +107,19 @@ def list_restarts(connection: Connection, worker: int) -> list[int]:
 
 
 def read_progress(
-    connection: Connection, session: str, worker: str, start_step: int | None
+    connection: Connection, session: str, worker: str, start_step: int | None, *, in_lockstep: bool = False
 ) -> Progress | None:
-    """None if this worker has not written to this session."""
-    found = [row for row in list_workers(connection, session) if row.name == worker]
+    """None if this worker has not written to this session.
+
+    A killed rank has stored fewer steps than the others, and ranks `in_lockstep` must go on counting alike.
+    """
+    workers = list_workers(connection, session)
+    found = [row for row in workers if row.name == worker]
     if not found:
         return None
     if start_step is None:
-        start_step = 0 if found[0].last_step is None else found[0].last_step + 1
+        reached = [row.last_step for row in (workers if in_lockstep else found) if row.last_step is not None]
+        start_step = max(reached, default=-1) + 1
     totals = connection.execute(
         """SELECT step, runtime, examples FROM _reports
            WHERE worker = ? AND current AND step < ? AND runtime IS NOT NULL ORDER BY step DESC LIMIT 1""",

@@ -36,7 +36,8 @@ class WorkerData:
     """Valid while its connection is open.
 
     With `attempt`, it holds all that this attempt wrote; otherwise the current view, over all attempts.
-    Curves and histories are always of the current view.
+    Curves and histories are always of the current view. With `whole`, sharded tensors come merged from all
+    workers, once any step of them has been.
     """
 
     def __init__(
@@ -45,7 +46,10 @@ class WorkerData:
         worker: WorkerRow,
         attempt: int | None = None,
         cache: tuple[RowCache, Hashable] | None = None,
+        *,
+        whole: bool = False,
     ) -> None:
+        self._whole = whole and attempt is None
         self.worker = worker
         self._cache = cache
         self._connection = connection
@@ -54,7 +58,15 @@ class WorkerData:
         self._in_view = "current" if attempt is None else "attempt = :attempt"
 
     def _query(self, sql: str, **values: object) -> Any:
-        return self._connection.execute(sql, {"worker": self.worker.key, "attempt": self._attempt, **values})
+        worker = self._holder(str(values["kind"])) if "kind" in values else self.worker.key
+        return self._connection.execute(sql, {"worker": worker, "attempt": self._attempt, **values})
+
+    def _holder(self, kind: str) -> int:
+        """The worker whose tables of this kind are read."""
+        query = """SELECT t.worker FROM _workers w JOIN _tables t ON t.worker = -w.session
+                   WHERE w.id = ? AND kind = ? LIMIT 1"""
+        merged = self._whole and self._connection.execute(query, (self.worker.key, kind)).fetchone()
+        return int(merged[0]) if merged else self.worker.key
 
     def read_facts(self, section: Section) -> dict[str, Any]:
         """What the latest attempt that said anything said. Empty if none did."""
@@ -254,7 +266,7 @@ class WorkerData:
     ) -> History:
         return histories.read_history(
             self._connection,
-            self.worker.key,
+            self._holder(kind),
             kind,
             columns,
             buckets_wanted=buckets,
@@ -266,7 +278,7 @@ class WorkerData:
     def read_history_at(
         self, kind: TableKind, columns: Sequence[str], steps: Integers, keep: TensorFilter | None = None
     ) -> History:
-        return histories.read_history_at(self._connection, self.worker.key, kind, columns, steps, keep)
+        return histories.read_history_at(self._connection, self._holder(kind), kind, columns, steps, keep)
 
     def read_histogram(self, kind: TableKind, name: str, step: int | None = None) -> tuple[int, Bins] | None:
         """The histogram of that step, or the latest that the tensor has, with its step."""

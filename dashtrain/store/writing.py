@@ -4,9 +4,10 @@ import time
 from pathlib import Path
 
 from dashtrain.errors import StoreError, StoreMissing
-from dashtrain.records import BATCH_VERSION, Batch, Facts, Points, Report
-from dashtrain.store import point_writing, report_writing
+from dashtrain.records import BATCH_VERSION, Batch, Facts, Points, Report, Spans
+from dashtrain.store import point_writing, report_writing, span_writing
 from dashtrain.store.attempts import Attempt, begin_attempt, find_attempt
+from dashtrain.store.clock import measure_offset
 from dashtrain.store.connection import Connection, explained, open_for_writing, transaction
 
 
@@ -15,6 +16,7 @@ class StoreWriter:
 
     def __init__(self, path: Path, *, timeout: float = 5.0) -> None:
         self.path = path
+        self.clock_offset = 0.0  # From this machine's clock to the store's.
         self._timeout = timeout
         self._connection: Connection | None = None
         self._file: tuple[int, int] | None = None
@@ -32,7 +34,7 @@ class StoreWriter:
             raise StoreMissing(f"{self.path} was deleted or replaced while in use.")
         if self._connection is None:
             self._connection = open_for_writing(self.path, timeout=self._timeout, check=check)
-            self._file = self._identity()
+            self._file, self.clock_offset = self._identity(), measure_offset(self.path)
         return self._connection
 
     def append(self, batch: Batch) -> None:
@@ -41,7 +43,7 @@ class StoreWriter:
             raise StoreError("These records come from a newer dashtrain. Upgrade dashtrain to store them.")
         connection = self.open()
         with explained(self.path), transaction(connection):
-            _apply(connection, batch, time.time())
+            _apply(connection, batch, time.time() + self.clock_offset)
 
     def close(self) -> None:
         if self._connection is not None:
@@ -72,6 +74,9 @@ def _apply(connection: Connection, batch: Batch, now: float) -> None:
     facts = [record for record in batch.records if isinstance(record, Facts)]
     point_writing.append_points(connection, attempt, points + _rates(reports))
     report_writing.append_reports(connection, attempt, reports)
+    spans = [record for record in batch.records if isinstance(record, Spans)]
+    for record in spans:
+        span_writing.append_spans(connection, attempt, record)
     for each in facts:
         connection.execute(
             "INSERT OR REPLACE INTO _facts VALUES (?, ?, ?, ?)",
@@ -91,7 +96,7 @@ def _apply(connection: Connection, batch: Batch, now: float) -> None:
         (batch.sequence, batch.status, batch.dropped, now, batch.origin.writer),
     )
     restated = (batch.status, batch.dropped) != (attempt.status, attempt.dropped)
-    changed = bool(is_new or advanced or restated or scalars or reports or facts)
+    changed = bool(is_new or advanced or restated or scalars or reports or facts or spans)
     if changed or points:
         connection.execute(
             """UPDATE _sessions SET system_revision = system_revision + 1, revision = revision + :changed,
@@ -121,7 +126,8 @@ def _rates(reports: list[Report]) -> list[Points]:
 def _take_over(connection: Connection, attempt: Attempt, step: int) -> Attempt:
     """Move what earlier attempts wrote from `step` on out of the current view. It stays stored."""
     point_writing.supersede_points(connection, attempt.worker, step)
-    report_writing.supersede_reports(connection, attempt.worker, step)
+    report_writing.supersede_reports(connection, attempt, step)
+    span_writing.supersede_spans(connection, attempt.worker, step)
     last_step = min(attempt.last_step, step - 1) if step and attempt.last_step is not None else None
     connection.execute("UPDATE _workers SET last_step = ? WHERE id = ?", (last_step, attempt.worker))
     return attempt._replace(last_step=last_step)

@@ -51,7 +51,7 @@ class Subject:
     def verdict(self) -> Verdict | None:
         """None if a rule has failed, which must not take the charts with it."""
         try:
-            return self.context.verdicts.of_worker(self.session, self.data)
+            return self.context.verdicts.of_worker(self.session, self.data.worker.name)
         except Exception:
             logging.getLogger("dashtrain").exception("The diagnosis failed.")
             return None

@@ -15,22 +15,25 @@ _AROUND = 20  # Steps on each side of the evidence.
 
 
 def verdict(subject: Subject) -> list[Any]:
-    """The causes, each with its consequences folded under it."""
     if subject.data.worker.last_step is None:
         return []
-    notices = [_notice(subject, each) for each in subject.findings if not each.cause]
     if subject.verdict is None:
         return [
             widgets.notice(
                 "info", _("The diagnosis failed. The server's console says why; please report it.")
             )
         ]
+    notices = listed(subject, subject.findings)
     if (step := subject.verdict.behind_at) is not None:
         text = _("Reading the history for findings: at step {step}.").format(step=formats.count(step))
         return [*notices[:MOST_SHOWN], widgets.notice("info", text)]
-    if not notices:
-        text = _("No findings so far.") if subject.data.worker.status == "running" else _("No findings.")
-        return [html.P([html.Span(className="icon"), text], className="all-clear", role="status")]
+    is_running = subject.data.worker.status == "running"
+    return notices or [all_clear(_("No findings so far.") if is_running else _("No findings."))]
+
+
+def listed(subject: Subject, found: list[Finding], *, linked: bool = True) -> list[Any]:
+    """The causes, each with its consequences folded under it."""
+    notices = [_notice(subject, each, found, linked=linked) for each in found if not each.cause]
     if rest := notices[MOST_SHOWN:]:
         more = ngettext("{count} more finding", "{count} more findings", len(rest)).format(count=len(rest))
         return [
@@ -40,25 +43,32 @@ def verdict(subject: Subject) -> list[Any]:
     return notices
 
 
+def all_clear(text: str) -> html.P:
+    return html.P([html.Span(className="icon"), text], className="all-clear", role="status")
+
+
 def about_layer(subject: Subject, layer: str) -> list[Any]:
     """Only the first, so that the charts stay in sight."""
-    return [_notice(subject, each, linked=False) for each in subject.findings if layer in each.layers][:1]
+    found = [each for each in subject.findings if layer in each.layers][:1]
+    return [_notice(subject, each, subject.findings, linked=False, brief=True) for each in found]
 
 
-def _notice(subject: Subject, finding: Finding, *, linked: bool = True) -> html.Div:
-    message, advice = describe(finding, subject.findings, _)
-    lines: list[Any] = [
-        html.P([html.Strong(message), " ", _evidence_link(subject, finding) if linked else None])
-    ]
-    below: list[Any] = [html.P(advice)] if linked or not finding.cause else []
-    if effects := [each for each in subject.findings if linked and each.cause == finding.id]:
+def _notice(
+    subject: Subject, finding: Finding, others: list[Finding], *, linked: bool, brief: bool = False
+) -> html.Div:
+    def link(to: Finding) -> dcc.Link | None:
+        return _evidence_link(subject, to) if linked else None
+
+    message, advice = describe(finding, others, _)
+    lines: list[Any] = [html.P([html.Strong(message), " ", link(finding)])]
+    lines += [] if finding.cause else [html.P(advice)]
+    if effects := [each for each in others if not brief and each.cause == finding.id]:
         names = ", ".join(dict.fromkeys(titles(_)[each.rule] for each in effects))
-        items = [
-            html.Li([describe(each, (), _).message, " ", _evidence_link(subject, each)]) for each in effects
-        ]
-        below.append(html.Details([html.Summary(_("Led to: {names}").format(names=names)), html.Ul(items)]))
+        items = [html.Li([describe(each, (), _).message, " ", link(each)]) for each in effects]
+        summary = html.Summary(_("Led to: {names}").format(names=names))
+        lines.append(html.Details([summary, html.Ul(items)], open=None if linked else True))
     return html.Div(
-        [html.Span(className="icon", title=severity_label(finding.severity)), html.Div([*lines, *below])],
+        [html.Span(className="icon", title=severity_label(finding.severity)), html.Div(lines)],
         className=f"notice finding {finding.severity}",
         role="status",
     )
@@ -74,13 +84,18 @@ def _evidence_link(subject: Subject, finding: Finding) -> dcc.Link:
         (each for each in subject.findings if each.cause == finding.id and each.rule == "non_finite"), finding
     )
     layer = finding.evidence.get("layer") or broken.evidence.get("layer")
-    query = {"session": subject.session.row.id, "worker": subject.data.worker.name}
-    if finding.rule == "memory_growth":
+    query = {"session": subject.session.row.id, "worker": finding.worker}
+
+    def link(label: str, page: str) -> dcc.Link:
         return dcc.Link(
-            _("Show the memory"),
-            subject.context.path("/train/system") + subject.view.search(**query),
-            className="link",
+            label, subject.context.path(f"/train/{page}") + subject.view.search(**query), className="link"
         )
+
+    if finding.rule == "memory_growth":
+        return link(_("Show the memory"), "system")
+    if "phase" in finding.evidence:
+        query |= {} if finding.end_step is None else {"steps": f"{finding.step}-{finding.end_step}"}
+        return link(_("Show the workers"), "workers")
     if finding.rule == "overfitting":
         query["scalars"] = finding.evidence["name"]
     elif finding.rule != "not_learning":
@@ -91,17 +106,7 @@ def _evidence_link(subject: Subject, finding: Finding) -> dcc.Link:
         )
         query["steps"] = f"{max(finding.step - _AROUND, 0)}-{last + (_AROUND // 2 if is_sudden else _AROUND)}"
     if layer:
-        label = _("Show {layer}").format(layer=layer)
-        return dcc.Link(
-            label,
-            subject.context.path("/train/model") + subject.view.search(**query, layer=layer),
-            className="link",
-        )
-    label = (
-        _("Zoom to step {step}").format(step=formats.count(finding.step))
-        if "steps" in query
-        else _("Show the curve")
-    )
-    return dcc.Link(
-        label, subject.context.path("/train/overview") + subject.view.search(**query), className="link"
-    )
+        query["layer"] = layer
+        return link(_("Show {layer}").format(layer=layer), "model")
+    zoom = _("Zoom to step {step}").format(step=formats.count(finding.step))
+    return link(zoom if "steps" in query else _("Show the curve"), "overview")

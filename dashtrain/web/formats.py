@@ -3,6 +3,7 @@
 import math
 from datetime import datetime
 
+from dashtrain import numerals
 from dashtrain.numerals import count, number
 from dashtrain.web.i18n import _
 
@@ -24,12 +25,7 @@ def size(value: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 60:
-        return _("{seconds} s").format(seconds=number(seconds))
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes < 60:
-        return _("{minutes} min {seconds} s").format(minutes=minutes, seconds=rest)
-    return _("{hours} h {minutes} min").format(hours=minutes // 60, minutes=minutes % 60)
+    return numerals.duration(seconds, _)
 
 
 def moment(seconds: float) -> str:

@@ -15,14 +15,14 @@ from dashtrain.rules import parse_choices
 from dashtrain.store.catalog import Survey
 from dashtrain.store.curves import ALL_STEPS
 from dashtrain.store.sessions import SessionRow, WorkerRow
-from dashtrain.web import formats, widgets
+from dashtrain.web import formats, tables, widgets
 from dashtrain.web.context import Context, subject_of
 from dashtrain.web.i18n import _, language
-from dashtrain.web.pages import help, model, overview, system
+from dashtrain.web.pages import help, model, overview, system, workers
 from dashtrain.web.polling import Parts, poll, poll_stores
 from dashtrain.web.view import View
 
-_POLLED = (overview.PAGE, model.PAGE, system.PAGE)
+_POLLED = (overview.PAGE, model.PAGE, system.PAGE, workers.PAGE)
 LAYOUTS: dict[str, Callable[[View], list[Any]]] = {page.name: page.layout for page in _POLLED} | {
     "help": help.layout
 }
@@ -78,7 +78,13 @@ def register(app: Dash, context: Context) -> None:
 
     @app.callback(Output("rail", "children"), Input("url", "pathname"), Input("url", "search"))
     def rail(pathname: str | None, search: str | None) -> list[Any]:
-        labels = {"overview": _("Overview"), "model": _("Model"), "system": _("System"), "help": _("Help")}
+        labels = {
+            "overview": _("Overview"),
+            "model": _("Model"),
+            "system": _("System"),
+            "workers": _("Workers"),
+            "help": _("Help"),
+        }
         return [
             dcc.Link(
                 [html.Span(className=f"icon {name}"), label],
@@ -130,17 +136,6 @@ _NO_HEADER: Parts = {
 }
 
 
-def _status_label(status: str) -> str:
-    labels = {
-        "running": _("running"),
-        "finished": _("finished"),
-        "failed": _("failed"),
-        "stopped": _("stopped"),
-        "lost": _("lost"),
-    }
-    return labels.get(status, status)
-
-
 def _session_list(context: Context, survey: Survey) -> Parts:
     headlines, choices, named = (
         context.catalog.list_headlines(),
@@ -154,7 +149,7 @@ def _session_list(context: Context, survey: Survey) -> Parts:
         if rank and choices.get(rule, 1) is not None:
             name += f" · {'✕' if rank > 1 else '△'} {named.get(rule, rule)}"
         label = f"{name} · {datetime.fromtimestamp(row.started):%m-%d %H:%M}"
-        label += "" if row.status == "finished" else f" · {_status_label(row.status)}"
+        label += "" if row.status == "finished" else f" · {tables.status_label(row.status)}"
         return {"label": label, "value": row.id, "search": f"{label} {row.id}"}
 
     return {
@@ -164,7 +159,7 @@ def _session_list(context: Context, survey: Survey) -> Parts:
 
 
 def _header(view: View, session: SessionRow, workers: list[WorkerRow], worker: WorkerRow) -> Parts:
-    status = [html.Span(_status_label(worker.status), className=f"badge {worker.status}")]
+    status = [html.Span(tables.status_label(worker.status), className=f"badge {worker.status}")]
     if worker.last_step is not None:
         status.append(html.Span(_("step {step}").format(step=formats.count(worker.last_step))))
     zoom = None
@@ -175,7 +170,8 @@ def _header(view: View, session: SessionRow, workers: list[WorkerRow], worker: W
         )
     options = [
         {
-            "label": row.name + ("" if row.status == session.status else f" · {_status_label(row.status)}"),
+            "label": row.name
+            + ("" if row.status == session.status else f" · {tables.status_label(row.status)}"),
             "value": row.name,
         }
         for row in workers

@@ -112,6 +112,35 @@ def guides() -> dict[str, Guide]:
             _("On the automatic schedule: dense at first, then within the budget."),
             _("StatsConfig(overhead=...) sets the budget. The first two seconds of reports are exempt."),
         ),
+        "timeline": Guide(
+            _("Timeline"),
+            _("Lanes should look alike. Beside a slow worker, the others wait in backward."),
+            _(
+                "It shows the last steps of the range in view. Single spans are kept for the newest and the "
+                "slowest steps: zoom into a spike below to see that step."
+            ),
+        ),
+        "split": Guide(
+            _("Where a step's time goes"),
+            _("Bars should be alike, with little of them data."),
+            _(
+                "The mean over the steps in view. Backward holds the loss, the clipping and the wait inside "
+                "all-reduce. Other is what no phase covers, such as a loader that is not timed."
+            ),
+        ),
+        "losses": Guide(
+            _("Loss by worker"),
+            _("Should fall together, each with its own noise."),
+            _("A worker whose loss stays apart has other data than the rest, or other weights."),
+        ),
+        "phases": Guide(
+            _("Duration of each phase"),
+            _("Should be level. The band reaches up to the longest step nearby."),
+            _(
+                "The line is the chosen worker's mean, and the dotted line the median worker's. Two humps in "
+                "the histogram mean two kinds of step, such as a loader that stalls every few batches."
+            ),
+        ),
     }
 
 
@@ -133,6 +162,9 @@ def rule_guides() -> dict[str, str]:
         "skipped_steps": _("The loss scaler skips most steps."),
         "overfitting": _("The validation loss rises while the training loss falls."),
         "memory_growth": _("Memory climbs steadily."),
+        "straggler": _("One worker is slower in one phase, step after step, and the others wait for it."),
+        "data_starved": _("A worker spends much of each step waiting for its batch."),
+        "replica_drift": _("Parameters that DistributedDataParallel should keep equal are not."),
     }
 
 
@@ -150,6 +182,10 @@ def why_absent(reason: str | None) -> str:
     """For the codes that recording leaves under `absent`."""
     reasons = {
         "off": _("Switched off in this session's StatsConfig."),
+        "replicated": _(
+            "Only the first ranks report the tensors that all ranks share. Pick one of them, or set "
+            "StatsConfig(replicas=None)."
+        ),
         "no_optimizer": _(
             "Updates are measured around the optimizer's step. Pass it: watch(model, optimizer)."
         ),

@@ -111,6 +111,17 @@ def software_rows(state: SystemState) -> Rows:
     ]
 
 
+def status_label(status: str) -> str:
+    labels = {
+        "running": _("running"),
+        "finished": _("finished"),
+        "failed": _("failed"),
+        "stopped": _("stopped"),
+        "lost": _("lost"),
+    }
+    return labels.get(status, status)
+
+
 def source_label(key: str) -> str:
     """For what a system series measures: `process`, `host`, `device0` or `generation0`."""
     if key.startswith("device"):

@@ -183,9 +183,9 @@ def test_findings_do_not_depend_on_how_the_history_was_fed(seed, store):
             piecewise.advance(data, until)
             piecewise.findings(data)
         assert whole.findings(data) == piecewise.findings(data) != []
-        cached = Verdicts({}).of_worker(session, data)
+        cached = Verdicts({}).of_worker(session, data.worker.name)
         assert data.read_diagnosis().is_complete
-        assert cached == Verdicts({"memory_growth": 1e6}).of_worker(session, data)
+        assert cached == Verdicts({"memory_growth": 1e6}).of_worker(session, data.worker.name)
 
 
 def test_a_live_diagnosis_reads_only_the_new_reports(store, monkeypatch):
