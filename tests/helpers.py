@@ -130,3 +130,21 @@ def record_layers(decades_at, loss=None, **options):
                 session.report(
                     step, gradients={f"fc{at}.weight": size * weight for at, size in enumerate(sizes)}
                 )
+
+
+class SlowData(list):
+    """A dataset in which each example takes 10 ms to fetch."""
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+def assert_waits_for_data(session, seconds):
+    """In each step but the first, and not under another phase's name."""
+    spans = dashtrain.read().spans(session.id)
+    for step in range(1, spans["step"].max() + 1):
+        found = rows(spans, step=step)
+        assert sum(row["duration"] for row in found if row["name"] == "data") >= seconds
+        assert {row["name"] for row in found} == {"step", "data", "forward", "backward", "optimizer"}
+    assert spans["step"].max() >= 3

@@ -8,6 +8,7 @@ from selenium.webdriver import ActionChains
 import dashtrain
 from dashtrain.demo import ResidualCNN
 from tests.helpers import eventually, logged, record_layers, report_noise, rows
+from tests.timing import record_team
 from tests.training import train, watched
 
 
@@ -159,3 +160,15 @@ def test_the_verdict_takes_no_click_and_its_evidence_one(browser):
     browser.wait_for_text("#layer-table", "fc0")
     browser.wait_for_text("#layer-findings", "Gradients vanish")
     browser.wait_for_text("#zoom", "Steps 80–200")
+
+
+def test_a_straggler_is_one_click_from_its_timeline(browser):
+    record_team(lambda worker, step: {"forward": 0.1 if worker == 2 else 0.01})
+    browser.open("overview")
+    browser.wait_for_text("#notices", "Worker 2 holds the others up")
+    browser.click("#notices .link")
+    browser.wait_for_text("#phases-heading", "Phases of worker 2")
+    eventually(lambda: len(browser.curve("timeline", "x")) == 4 * 12)
+    assert eventually(lambda: browser.curve("split", "x")) == pytest.approx([10, 10, 100, 10])
+    browser.click("#roster .link", "3")
+    browser.wait_for_text("#phases-heading", "Phases of worker 3")

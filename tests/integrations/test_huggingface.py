@@ -6,7 +6,7 @@ import transformers
 
 import dashtrain
 from dashtrain.integrations.huggingface import DashtrainCallback
-from tests.helpers import EVERY_STEP, logged, one, rows
+from tests.helpers import EVERY_STEP, SlowData, assert_waits_for_data, logged, one, rows
 from tests.reference import assert_statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -94,3 +94,10 @@ def test_without_the_trainers_loop_its_log_is_used(tmp_path, monkeypatch):
     job.train()
     assert list(logged(callback.session)) == [3, 7]
     assert logged(callback.session) == history(job, "loss")
+
+
+def test_the_wait_for_data_is_timed(tmp_path):
+    job = trainer(tmp_path, callback := DashtrainCallback(), max_steps=4, gradient_accumulation_steps=2)
+    job.train_dataset = SlowData(job.train_dataset * 2)
+    job.train()
+    assert_waits_for_data(callback.session, 0.08)

@@ -7,7 +7,7 @@ from torch import nn
 
 import dashtrain
 from dashtrain.integrations.lightning import DashtrainCallback
-from tests.helpers import EVERY_STEP, logged, one, run_script
+from tests.helpers import EVERY_STEP, SlowData, assert_waits_for_data, logged, one, run_script
 from tests.reference import assert_statistics
 
 pytestmark = pytest.mark.filterwarnings(
@@ -168,3 +168,13 @@ def test_it_is_a_callback_of_pytorch_lightning_too():
         print(isinstance(DashtrainCallback(), pytorch_lightning.Callback))
     """
     assert run_script(source)[0] == "True\n"
+
+
+def test_the_wait_for_data_is_timed(tmp_path):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    job = lightning.Trainer(
+        callbacks=[callback := DashtrainCallback()], max_epochs=2, accelerator="cpu", **quiet
+    )
+    data = SlowData((each,) for each in torch.randn(12, 4))
+    job.fit(Regressor(), torch.utils.data.DataLoader(data, batch_size=4))
+    assert_waits_for_data(callback.session, 0.04)

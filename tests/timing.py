@@ -1,0 +1,36 @@
+"""Jobs whose phases take exactly the times that a test gives."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from dashtrain.records import Batch, Origin
+from dashtrain.spans import pack_spans
+from dashtrain.store.writing import StoreWriter
+
+STARTED = 1.7e9
+
+
+def step_rows(step, seconds):
+    """A step of a second at most, with its phases one after another."""
+    starts = step + np.cumsum([0, *seconds.values()])
+    whole = ("step", step, step, sum(seconds.values()), 4, False)
+    return [
+        whole,
+        *((name, step, at, seconds[name], -1, False) for name, at in zip(seconds, starts, strict=False)),
+    ]
+
+
+def record_team(phases, *, workers=4, steps=200, names=str):
+    """`phases(worker, step)` gives seconds by name. The quick workers wait for the slowest in backward."""
+    given = [[phases(worker, step) for worker in range(workers)] for step in range(steps)]
+    with closing(StoreWriter(Path(os.environ["DASHTRAIN_STORE"]))) as writer:
+        for worker in range(workers):
+            origin = Origin(f"w{worker}", "s", None, None, names(worker), worker, "host", 1, STARTED, 0)
+            found = []
+            for step, team in enumerate(given):
+                wait = max(sum(each.values()) for each in team) - sum(team[worker].values())
+                found += step_rows(step, team[worker] | {"backward": 0.02 + wait})
+            writer.append(Batch(origin, 0, [pack_spans(found, STARTED)], "finished", steps - 1))
