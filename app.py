@@ -5,6 +5,6 @@ if __name__ == "__main__":
 
     main()
 else:
-    from dashtrain import create_app
+    from dashtrain import Settings, create_app
 
-    server = create_app().server
+    server = create_app(None, Settings._from_environment()).server

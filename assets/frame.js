@@ -38,6 +38,14 @@
     }
   });
 
+  // A sign-in can end while a page is open. Loading the page again leads to the form, and back.
+  const plainFetch = window.fetch;
+  window.fetch = async (...request) => {
+    const answer = await plainFetch(...request);
+    if (answer.status === 401) location.reload();
+    return answer;
+  };
+
   function drawAge() {
     const place = document.getElementById("age");
     if (!place) return;

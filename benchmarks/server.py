@@ -18,6 +18,20 @@ from dashtrain.web.figures.curves import scalar_figure
 from dashtrain.web.polling import encoded
 
 
+def poll_body(callbacks: list[Any], page: str, search: str, seen: Any) -> dict[str, Any]:
+    callback = next(each for each in callbacks if f"{page}-seen.data" in each["output"])
+    outputs = [each.rsplit(".", 1) for each in callback["output"].strip(".").split("...")]
+    return {
+        "output": callback["output"],
+        "outputs": [{"id": id, "property": name} for id, name in outputs],
+        "inputs": [
+            each | {"value": value} for each, value in zip(callback["inputs"], (1, search), strict=True)
+        ],
+        "state": [callback["state"][0] | {"value": seen}],
+        "changedPropIds": [],
+    }
+
+
 class Viewer:
     """Asks for a page's contents as the browser does."""
 
@@ -25,22 +39,12 @@ class Viewer:
         self._client = dashtrain.create_app(paths).server.test_client()
         self._callbacks = self._client.get("/_dash-dependencies").get_json()
         self.answer: Any = None
+        self._seen: Any = None
 
     def poll(self, page: str, search: str, *, again: bool = False) -> float:
         """The CPU milliseconds that the answer took. `again` tells the server what it sent last."""
-        callback = next(each for each in self._callbacks if f"{page}-seen.data" in each["output"])
-        outputs = [each.rsplit(".", 1) for each in callback["output"].strip(".").split("...")]
-        if not again:
-            self._seen = None
-        body = {
-            "output": callback["output"],
-            "outputs": [{"id": id, "property": name} for id, name in outputs],
-            "inputs": [
-                each | {"value": value} for each, value in zip(callback["inputs"], (1, search), strict=True)
-            ],
-            "state": [callback["state"][0] | {"value": self._seen}],
-            "changedPropIds": [],
-        }
+        self._seen = self._seen if again else None
+        body = poll_body(self._callbacks, page, search, self._seen)
         start = time.process_time()
         self.answer = self._client.post("/_dash-update-component", json=body)
         elapsed = time.process_time() - start

@@ -37,6 +37,22 @@ class StoreLocked(StoreError):
     """Another connection holds the lock."""
 
 
+class ServerAway(StoreError):
+    """A server does not answer, or cannot take records now."""
+
+
+class AccessDenied(StoreRefused):
+    """A server wants a token, or a better one."""
+
+
+class BatchRefused(DashtrainError):
+    """A server will never take this batch. Those behind it may still be taken."""
+
+
+class TooLarge(BatchRefused):
+    """A batch is over one of the stated limits."""
+
+
 class DashtrainWarning(RuntimeWarning):
     """Something could not be recorded or used as given. Training goes on."""
 

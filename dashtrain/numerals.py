@@ -1,7 +1,10 @@
-"""Numbers as people read them."""
+"""Numbers as people read and write them."""
 
 import math
+import re
 from collections.abc import Callable
+
+from dashtrain.errors import ArgumentError
 
 
 def number(value: float | None) -> str:
@@ -29,6 +32,13 @@ def duration(seconds: float, _: Callable[[str], str] = str) -> str:
     if minutes < 60:
         return _("{minutes} min {seconds} s").format(minutes=minutes, seconds=rest)
     return _("{hours} h {minutes} min").format(hours=minutes // 60, minutes=minutes % 60)
+
+
+def parse_whole(text: str, what: str, least: float = -math.inf, most: float = math.inf) -> int:
+    if not (re.fullmatch(r"-?[0-9]{1,18}", text) and least <= int(text) <= most):
+        span = "" if math.isinf(least) else f" from {least}" + ("" if math.isinf(most) else f" to {most}")
+        raise ArgumentError(f"{what} must be a whole number{span}, not {text[:40]!r}.")
+    return int(text)
 
 
 def count(value: int | None) -> str:

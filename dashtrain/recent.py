@@ -23,6 +23,10 @@ class Recent(Generic[T]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            self._room += self._entries.pop(key, (None, 0))[1]
+
     def put(self, key: Hashable, value: T, size: int = 1) -> None:
         with self._lock:
             self._room += self._entries.pop(key, (value, 0))[1] - size

@@ -106,7 +106,22 @@ class Spans(msgspec.Struct, frozen=True, tag="spans"):
     packed: bytes
 
 
-Record: TypeAlias = Report | Points | Facts | Spans
+class TimingBlock(msgspec.Struct, frozen=True, array_like=True):
+    first_step: int
+    last_step: int
+    examples: int
+    empty: int
+    bins: bytes  # An array of `store.timing_blocks.BIN`.
+
+
+class SpanSummary(msgspec.Struct, frozen=True, tag="span summary"):
+    """From a store that is being copied. It replaces the worker's summary of spans."""
+
+    names: list[str]
+    blocks: list[TimingBlock]
+
+
+Record: TypeAlias = Report | Points | Facts | Spans | SpanSummary
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -134,6 +149,13 @@ class Batch(msgspec.Struct, frozen=True):
     last_step: int | None = None
     dropped: int = 0  # Values and reports that this attempt has lost so far.
     version: int = BATCH_VERSION
+    updated: float | None = None  # When a session that is copied or imported last changed.
+
+
+def count_records(batch: Batch) -> int:
+    """The logged values and reports in a batch."""
+    scalars = [each for each in batch.records if isinstance(each, Points) and each.family == "scalar"]
+    return sum(len(each.steps) for each in scalars) + sum(isinstance(each, Report) for each in batch.records)
 
 
 class Vertex(msgspec.Struct, frozen=True):

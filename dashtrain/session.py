@@ -19,7 +19,8 @@ from dashtrain.recording.lifecycle import PROCESS, status_after
 from dashtrain.recording.recorder import Recorder
 from dashtrain.recording.values import as_whole
 from dashtrain.records import Kind, Status
-from dashtrain.settings import StorePath, store_path
+from dashtrain.settings import StorePath
+from dashtrain.transport.address import locate
 
 if TYPE_CHECKING:
     from dashtrain.capture.watcher import Watcher
@@ -249,6 +250,9 @@ def init(
     stats: StatsConfig | None = None,
     start_step: int | None = None,
     time_source: TimeSource | None = None,
+    token: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca_file: StorePath | None = None,
 ) -> Session:
     """Open a session. With the `id` of one that this worker has written to, resume it in a new attempt."""
     check_init_arguments(stats=stats, start_step=start_step, time_source=time_source)
@@ -257,7 +261,7 @@ def init(
         return Session(origin.session or new_id(), None)
     PROCESS.prepare()
     recorder = Recorder(
-        store_path(store),
+        locate(store, token, headers, ca_file),
         origin,
         stats or StatsConfig(),
         start_step and int(start_step),
@@ -277,7 +281,7 @@ def check_init_arguments(**arguments: Any) -> None:
         as_whole(arguments["start_step"], "start_step")
     checked_source(arguments.get("time_source"))
     if arguments.get("store") is not None:
-        store_path(arguments["store"])
+        locate(*map(arguments.get, ("store", "token", "headers", "ca_file")))
     make_origin(**{name: arguments.get(name) for name in ("name", "id", "project", "worker")})
 
 

@@ -31,6 +31,8 @@ if __name__ == "__main__":
         sys.exit(BROWSER_HELP)
     if not (os.environ.get("JAVA_HOME") or install("java", "default-jre-headless")):
         print("The Spark tests are skipped: they need Java 17 or later on PATH.", flush=True)
+    if not install("nginx", "nginx-light", "openssl"):
+        print("The tests behind a proxy are skipped: they need nginx on PATH.", flush=True)
     environment = Environment()
     environment.install("dev")
     environment.become("pytest", *sys.argv[1:])

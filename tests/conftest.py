@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dashtrain
+from tests.hosted import Hosted
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -54,3 +55,13 @@ def store(tmp_path, monkeypatch):
     for run in filter(None, opened):
         run.end()
         run.recorder.writer.join()
+
+
+@pytest.fixture
+def hosted(tmp_path, monkeypatch):
+    """A server that is not started yet. Jobs have its token."""
+    server = Hosted(tmp_path)
+    monkeypatch.setenv("DASHTRAIN_TOKEN", server.token)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    yield server
+    server.kill()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -100,6 +101,11 @@ def serving(*command, **options):
             yield process.stdout.readline().split()[-1], process
         finally:
             process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def fetch(address):

@@ -2,6 +2,7 @@
 
 import html
 import json
+import shlex
 import sys
 import threading
 import urllib.request
@@ -21,13 +22,16 @@ class Announcer:
 
     def __init__(self, origin: Origin, faults: Faults, webhook: str | None) -> None:
         self._origin, self._faults, self._webhook = origin, faults, webhook
+        self._latest: list[Finding] = []
         self._printed: set[str] = set()
         self._posted: set[str] = set()
         self._posts: list[threading.Thread] = []
 
-    def tell(self, findings: list[Finding], *, is_last: bool) -> None:
-        if self._origin.rank:
+    def tell(self, findings: list[Finding] | None, *, is_last: bool) -> None:
+        """None stands for no news."""
+        if self._origin.rank or (findings is None and not is_last):
             return
+        self._latest = findings = self._latest if findings is None else findings
         name = self._origin.name or self._origin.session
         causes = [each for each in findings if each.rank and not each.cause]
         # What was over before this attempt began has been told already.
@@ -51,7 +55,7 @@ class Announcer:
             )
             _print(
                 f"dashtrain: {name} ended with findings. {listed}. "
-                f"For details: dashtrain check {self._origin.session}"
+                f"For details: dashtrain check {shlex.quote(self._origin.session)}"
             )
         for post in self._posts if is_last else ():
             post.join(WEBHOOK_SECONDS)

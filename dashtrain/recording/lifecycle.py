@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from dashtrain.recording.writer import WAIT_SECONDS, Writer
 from dashtrain.records import Status
-from dashtrain.store.writing import StoreWriter
+from dashtrain.transport.client import AnyWriter
 
 _FORK_WAIT_SECONDS = 0.05
 
@@ -31,7 +31,7 @@ class _Process:
     def __init__(self) -> None:
         self._open: dict[Writer, Callable[[Status], None]] = {}
         self._paused: list[Writer] = []
-        self._inherited: list[StoreWriter] = []
+        self._inherited: list[AnyWriter] = []
         self._hooked_in: int | None = None
         self._earlier_error: BaseException | None = None
         if hasattr(os, "register_at_fork"):

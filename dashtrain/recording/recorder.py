@@ -4,12 +4,10 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from dashtrain.errors import StoreError
 from dashtrain.kernels import Later
 from dashtrain.recording.announcer import Announcer
 from dashtrain.recording.clocks import TimeSource, WallClock
@@ -18,7 +16,7 @@ from dashtrain.recording.delivery import Delivery
 from dashtrain.recording.drafts import Draft
 from dashtrain.recording.examiner import Examiner
 from dashtrain.recording.faults import Faults
-from dashtrain.recording.launch import join_launch, steps_in_lockstep
+from dashtrain.recording.launch import join_launch
 from dashtrain.recording.plain import plain
 from dashtrain.recording.progress import StepClock, Throughput
 from dashtrain.recording.schedule import BURST_STEPS, Schedule
@@ -31,8 +29,8 @@ from dashtrain.recording.values import ScalarReader, as_time, as_whole, is_pendi
 from dashtrain.recording.writer import Sources, Writer
 from dashtrain.records import KINDS, Facts, Kind, Origin, Points, Report
 from dashtrain.rules import parse_choices
-from dashtrain.store.connection import reading
-from dashtrain.store.sessions import Progress, read_progress
+from dashtrain.store.sessions import Progress
+from dashtrain.transport.address import Address, Place
 
 
 class Recorder:
@@ -40,7 +38,7 @@ class Recorder:
 
     def __init__(
         self,
-        path: Path,
+        place: Place,
         origin: Origin,
         stats: StatsConfig,
         start_step: int | None,
@@ -54,15 +52,21 @@ class Recorder:
         self.watching = False  # Whether something ends steps by itself, and describes the model.
         choices = parse_choices(os.environ.get("DASHTRAIN_RULES")) | parse_choices(stats.rules)
         webhook = checked_webhook(stats.webhook or os.environ.get("DASHTRAIN_WEBHOOK") or None)
-        delivery = Delivery(path, origin.writer, self.faults)
+        delivery = Delivery(place, origin.writer, self.faults)
         delivery.prepare()
         self.now = WallClock(source, lambda: delivery.store.clock_offset)
         session = origin.session or join_launch(
             f"{origin.project} {origin.name}",
-            lambda id: _read_progress(path, id, origin.worker, None) is not None,
+            lambda id: delivery.read_progress(id, origin.worker, None) is not None,
         )
         fresh = Progress(start_step or 0, (start_step or 0) - 1)
-        progress = _read_progress(path, session, origin.worker, start_step) or fresh
+        progress = delivery.read_progress(session, origin.worker, start_step) or fresh
+        if origin.session and start_step is None and isinstance(place, Address) and not delivery.caught_up:
+            message = (
+                f"where session {session!r} left off is unknown, so steps count from 0. To resume, "
+                "give start_step."
+            )
+            self.faults.warn("resume", message)
         self.origin = origin = replace(
             origin, session=session, started=self.now(), start_step=progress.start_step
         )
@@ -81,7 +85,7 @@ class Recorder:
         self._losses: deque[tuple[int, float | Later[float]]] = deque(maxlen=100)
         self._ended: tuple[int, object] = -1, None  # The last step that ended, with its metadata.
         self.on_burst: Callable[[], None] | None = None
-        examiner = Examiner(origin, delivery, choices, Announcer(origin, self.faults, webhook))
+        examiner = Examiner(origin, delivery, Announcer(origin, self.faults, webhook))
         sources = Sources(self.now, SystemProbe(stats), self.timeline, lambda: clock.completed)
         self.writer = Writer(origin, delivery, sources, examiner, self.faults)
         self.state(Facts.of("rules", choices))
@@ -185,11 +189,3 @@ class Recorder:
         """For a step that has no report of its own."""
         now = self.now()
         self.writer.put(lambda: Report(step, now, skipped=True) if skipped() else None)
-
-
-def _read_progress(path: Path, session: str, worker: str, start_step: int | None) -> Progress | None:
-    try:
-        with reading(path) as connection:
-            return read_progress(connection, session, worker, start_step, in_lockstep=steps_in_lockstep())
-    except StoreError:  # `Delivery` reports what is wrong with the store.
-        return None

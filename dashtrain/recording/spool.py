@@ -1,13 +1,15 @@
 """Batches that a store cannot take now wait here, in order: on disk, or failing that in memory.
 
-A spool is a folder per attempt, holding `store` (the path it is meant for), `owner` (while its process still
+A spool is a folder per attempt, holding `store` (its path or address), `owner` (while its process still
 delivers it) and a MessagePack file per batch, named by sequence number. Each batch carries its version.
 """
 
+import math
 import os
 import shutil
 import socket
 import tempfile
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +20,8 @@ import psutil
 
 from dashtrain.errors import StoreError
 from dashtrain.records import Batch
-from dashtrain.store.writing import StoreWriter
+from dashtrain.transport.address import Place
+from dashtrain.transport.client import AnyWriter, append_what_is_taken
 
 MAX_DISK_BYTES = 2**30
 MAX_MEMORY_BYTES = 64 * 2**20
@@ -35,7 +38,7 @@ def spool_root() -> Path:
 
 
 class Spool:
-    def __init__(self, store: Path, writer: str) -> None:
+    def __init__(self, store: Place, writer: str) -> None:
         self.folder = spool_root() / writer
         self._store = store
         self._waiting: deque[tuple[Path | bytes, int]] = deque()  # Each with its size.
@@ -87,19 +90,19 @@ class Spool:
         if not self._disk_bytes:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self.folder / "owner").write_text(f"{os.getpid()} {socket.gethostname()}")
-            (self.folder / "store").write_bytes(os.fsencode(self._store))
+            (self.folder / "store").write_bytes(os.fsencode(str(self._store)))
         partial = self.folder / "partial"
         partial.write_bytes(encoded)
         return partial.replace(self.folder / f"{sequence:012}.batch")
 
 
-def list_leftovers() -> Iterator[tuple[Path, Path]]:
+def list_leftovers() -> Iterator[tuple[Path, str]]:
     """The spools that no running job looks after, oldest first, each with its store."""
     found = []
     for marker in spool_root().glob("*/store"):
         with suppress(OSError):
             if not _is_owned(marker.parent) and (store := os.fsdecode(marker.read_bytes())):
-                found.append((marker.stat().st_mtime, marker.parent, Path(store)))
+                found.append((marker.stat().st_mtime, marker.parent, store))
     return ((folder, store) for _, folder, store in sorted(found))
 
 
@@ -112,18 +115,25 @@ def _is_owned(folder: Path) -> bool:
     return host != socket.gethostname() or (process.isdigit() and psutil.pid_exists(int(process)))
 
 
-def deliver_leftover(folder: Path, writer: StoreWriter) -> int:
-    """Store a leftover spool and remove it. Returns the number of batches. Two may do this at once."""
-    files = sorted(folder.glob("*.batch"))
+def deliver_leftover(folder: Path, writer: AnyWriter, seconds: float = math.inf) -> int:
+    """Store a leftover spool and remove it. Returns the number of batches. Two may do this at once.
+
+    If a server refuses a batch, that error is raised once the rest are stored.
+    """
+    files, deadline, refusal = sorted(folder.glob("*.batch")), time.monotonic() + seconds, None
     for file in files:
+        if time.monotonic() > deadline:
+            raise StoreError("There are too many to wait for now. Run `dashtrain sync`.")
         try:
             batch = msgspec.msgpack.decode(file.read_bytes(), type=Batch)
         except FileNotFoundError:
             continue
         except (OSError, msgspec.DecodeError) as error:
             raise StoreError(f"{file} cannot be read ({error}). Delete it to deliver the rest.") from error
-        writer.append(batch)
+        refusal = append_what_is_taken(writer, batch) or refusal
         with suppress(OSError):
             file.unlink()
     shutil.rmtree(folder, ignore_errors=True)
+    if refusal:
+        raise refusal
     return len(files)

@@ -16,7 +16,7 @@ from dashtrain.recording.system import SystemProbe
 from dashtrain.recording.timeline import Timeline
 from dashtrain.records import Batch, Origin, Points, Record, Status
 
-COMMIT_SECONDS = 0.4
+COMMIT_SECONDS, SERVER_COMMIT_SECONDS = 0.4, 0.9
 HEARTBEAT_SECONDS = 2.0
 WAIT_SECONDS = 30.0  # The longest that `flush` and `finish` wait.
 MAX_QUEUED = 1_000_000  # In values, of about 160 bytes each.
@@ -115,6 +115,7 @@ class Writer:
 
     def _run(self) -> None:
         request: queue.SimpleQueue[bool] | Status | None = None
+        period = SERVER_COMMIT_SECONDS if self.delivery.is_remote else COMMIT_SECONDS
         while True:
             began, worked, taken = time.monotonic(), time.thread_time(), self._deferred_out
             with self._faults.guard("writing"):
@@ -128,7 +129,7 @@ class Writer:
             if isinstance(request, str):
                 break
             try:
-                request = self._requests.get(timeout=max(began + COMMIT_SECONDS - time.monotonic(), 0.01))
+                request = self._requests.get(timeout=max(began + period - time.monotonic(), 0.01))
             except queue.Empty:
                 request = None
         with self._faults.guard("closing the store"):

@@ -72,9 +72,13 @@ class SessionData:
 
 
 class Catalog:
-    """Safe to share between threads, and holds no file open. The first store wins on a repeated id."""
+    """Safe to share between threads, and holds no file open. The first store wins on a repeated id.
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    A store that cannot be read is passed over, unless the catalog is `strict`.
+    """
+
+    def __init__(self, paths: Iterable[Path], *, strict: bool = False) -> None:
+        self._strict = strict
         self._paths = tuple(dict.fromkeys(paths))
         self._lock = threading.Lock()
         self._accepted: dict[Path, int] = {}
@@ -84,6 +88,13 @@ class Catalog:
     @property
     def paths(self) -> tuple[Path, ...]:
         return self._paths
+
+    @property
+    def first(self) -> Path:
+        """The store that takes batches and holds the tokens."""
+        if not (paths := self._paths):
+            raise StoreMissing("No store is attached. Attach one.")
+        return paths[0]
 
     def attach(self, path: Path) -> None:
         with self._lock:
@@ -98,6 +109,9 @@ class Catalog:
         lists, _ = self._ask_each(sessions.list_sessions)
         by_id = {row.id: row for rows in reversed(lists) for row in rows}
         return sorted(by_id.values(), key=lambda row: (row.started, row.id))
+
+    def has(self, session: str) -> bool:
+        return any(self._ask_each(lambda connection: sessions.find_session(connection, storable(session)))[0])
 
     def list_headlines(self) -> dict[str, tuple[int, str]]:
         """By session, the rank and rule of the gravest finding that its job has noted, if above `info`."""
@@ -131,7 +145,7 @@ class Catalog:
                         yield self._session(path, connection, row)
                         return
             except StoreError:
-                if row:  # Trouble with the session's own store is the caller's to hear.
+                if row or self._strict:  # Trouble with the session's own store is the caller's to hear.
                     raise
         raise NotFound(f"There is no session {session!r}. Pick one from the list of sessions.")
 
@@ -155,10 +169,10 @@ class Catalog:
             try:
                 with reading(path, self._accepted) as connection:
                     answers.append(ask(connection))
-            except StoreMissing:
-                continue
             except StoreError as error:
-                problems.append(error)
+                if self._strict:
+                    raise
+                problems += [] if isinstance(error, StoreMissing) else [error]
         return answers, problems
 
     def _indexed(self, session: str, workers: list[WorkerRow]) -> dict[int, WorkerRow]:

@@ -120,6 +120,17 @@ def open_for_writing(path: Path, *, timeout: float, check: bool = False) -> Conn
 
 
 @contextmanager
+def editing(
+    path: Path, *, create: bool = True, timeout: float = READ_TIMEOUT_SECONDS
+) -> Iterator[Connection]:
+    """For a change that is not a batch."""
+    if not (create or path.exists()):
+        raise StoreMissing(f"There is no store at {path}. Check the path.")
+    with explained(path), closing(open_for_writing(path, timeout=timeout)) as connection:
+        yield connection
+
+
+@contextmanager
 def transaction(connection: Connection) -> Iterator[None]:
     # A deferred transaction that reads first can fail at once, without waiting for the lock.
     connection.execute("BEGIN IMMEDIATE")

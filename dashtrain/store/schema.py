@@ -110,6 +110,14 @@ CREATE INDEX _spans_by_place ON _spans (worker, slow, place);
 CREATE INDEX _spans_by_step ON _spans (worker, last_step, first_step);
 """
 
+_ACCESS_TABLES = """
+CREATE TABLE _tokens (
+    id TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, created REAL NOT NULL, revoked REAL,
+    digest BLOB NOT NULL UNIQUE);
+
+CREATE TABLE _sign_ins (digest BLOB PRIMARY KEY, token TEXT NOT NULL, expires REAL NOT NULL);
+"""
+
 _POINTS_WITH_NAMES = """
     FROM _sessions s JOIN _workers w ON w.session = s.id
     JOIN _series n ON n.worker = w.id JOIN _points p ON p.series = n.id"""
@@ -166,6 +174,7 @@ class _NewTables:
 MIGRATIONS: dict[str, Callable[["Database"], None]] = {
     "create_tables": _NewTables(_TABLES),
     "add_timings": _NewTables(_TIMING_TABLES),
+    "add_access": _NewTables(_ACCESS_TABLES),
 }
 
 

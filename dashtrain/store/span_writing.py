@@ -3,8 +3,9 @@
 import json
 
 import numpy as np
+from msgspec.structs import astuple
 
-from dashtrain.records import Integers, Spans
+from dashtrain.records import Integers, Spans, SpanSummary
 from dashtrain.spans import SPAN, STEP, SpanArray
 from dashtrain.store import timing_blocks
 from dashtrain.store.attempts import Attempt
@@ -15,6 +16,7 @@ from dashtrain.store.timing_blocks import BIN, SUMMED_NAMES, Tally
 RECENT_SPANS = 10_000  # Of one worker.
 SLOWEST_STEPS = 100
 SPANS_IN_A_ROW = 500  # Also the most that are kept of one slow step.
+_STEPS_AT_ONCE = 10_000  # A tally is a table of names by steps.
 
 
 def append_spans(connection: Connection, attempt: Attempt, record: Spans) -> None:
@@ -24,10 +26,24 @@ def append_spans(connection: Connection, attempt: Attempt, record: Spans) -> Non
         return
     numbers = _numbers(connection, [*record.names, *SUMMED_NAMES])
     spans["name"] = np.array([numbers[name] for name in record.names])[spans["name"]]
-    tally = timing_blocks.tally(spans, numbers)
-    _summarize(connection, attempt.worker, tally, numbers[STEP])
-    _keep_recent(connection, attempt.worker, spans[-RECENT_SPANS:])
-    _keep_slowest(connection, attempt.worker, spans, tally)
+    _keep_recent(connection, attempt.worker, spans[-RECENT_SPANS - SPANS_IN_A_ROW :])
+    spans = spans[np.argsort(spans["step"], kind="stable")]
+    for part in np.split(spans, np.flatnonzero(np.diff(spans["step"]))[_STEPS_AT_ONCE::_STEPS_AT_ONCE] + 1):
+        tally = timing_blocks.tally(part, numbers)
+        _summarize(connection, attempt.worker, tally, numbers[STEP])
+        _keep_slowest(connection, attempt.worker, part, tally)
+
+
+def replace_summary(connection: Connection, worker: int, record: SpanSummary) -> None:
+    numbers, rows = _numbers(connection, [*record.names, STEP]), []
+    for block in record.blocks:
+        if len(entries := np.frombuffer(block.bins, BIN).copy()):
+            entries["name"] = np.array([numbers[name] for name in record.names])[entries["name"]]
+            owners, entries = timing_blocks.pooled(np.zeros(len(entries), np.int64), entries)
+            cells = timing_blocks.cells_of(owners, entries, numbers[STEP])[1]
+            rows.append((worker, *astuple(block)[:4], cells.tobytes(), entries.tobytes()))
+    connection.execute("DELETE FROM _timings WHERE worker = ?", (worker,))
+    execute_rows(connection, "INSERT INTO _timings {rows}", rows)
 
 
 def supersede_spans(connection: Connection, worker: int, step: int) -> None:

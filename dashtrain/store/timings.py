@@ -65,7 +65,9 @@ def read_timings(
     np.maximum.at(last, blocks, lasts)
 
     numbers, places = np.ascontiguousarray(cells["name"]), (worker * len(starts) + blocks)[owners]
-    chosen = {name: np.flatnonzero(numbers == number) for number, name in _names(connection, numbers).items()}
+    chosen = {
+        name: np.flatnonzero(numbers == number) for number, name in read_names(connection, numbers).items()
+    }
     steps = np.zeros(len(rows))
     if STEP in chosen:
         steps[owners[chosen[STEP]]] = cells["steps"][chosen[STEP]]
@@ -84,7 +86,7 @@ def read_histograms(
         {"worker": worker, "first": within[0], "last": within[1]},
     )
     entries, found = np.frombuffer(b"".join(packed for (packed,) in rows), BIN), {}
-    for number, name in _names(connection, entries["name"]).items():
+    for number, name in read_names(connection, entries["name"]).items():
         own = entries[entries["name"] == number]
         counts = np.bincount(own["bin"] - own["bin"].min(), own["steps"]).astype(np.float64)
         found[name] = 2.0 ** ((own["bin"].min() + np.arange(len(counts) + 1)) / BINS_PER_OCTAVE), counts
@@ -114,9 +116,9 @@ def read_spans(
     spans = spans[np.lexsort((spans["name"], -spans["duration"], spans["start"]))]
     is_new = np.ones(len(spans), bool)
     is_new[1:] = spans[1:] != spans[:-1]  # A step may be both recent and slow.
-    return _names(connection, spans["name"]), spans[is_new]
+    return read_names(connection, spans["name"]), spans[is_new]
 
 
-def _names(connection: Connection, numbers: Integers) -> dict[int, str]:
+def read_names(connection: Connection, numbers: Integers) -> dict[int, str]:
     query = "SELECT id, name FROM _span_names WHERE id IN (SELECT value FROM json_each(?))"
     return dict(connection.execute(query, [str(np.unique(numbers).tolist())]))

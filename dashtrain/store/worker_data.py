@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -101,30 +102,31 @@ class WorkerData:
     def list_restarts(self) -> list[int]:
         return list_restarts(self._connection, self.worker.key)
 
-    def list_series(self, family: str) -> list[str]:
-        """The names that have a point in the current view."""
+    def list_series(self, family: str, *, of_any_attempt: bool = False) -> list[str]:
+        """By default, the names that have a point in the current view."""
         rows = self._query(
             """SELECT name FROM _series s WHERE worker = :worker AND family = :family
-               AND EXISTS (SELECT 1 FROM _points WHERE series = s.id)""",
+               AND (:all OR EXISTS (SELECT 1 FROM _points WHERE series = s.id))""",
             family=family,
+            all=of_any_attempt,
         )
         return [name for (name,) in rows]
 
-    def read_points(self, family: str, name: str | None = None) -> Iterator[tuple[str, Floats]]:
-        """Per series, rows of step, time and value, in step order."""
-        select = "SELECT step, (:epoch + micros) / 1e6, value FROM {} WHERE series = :series"
+    def read_points(self, family: str, name: str, *, first: int = 0, at_once: int) -> Iterator[Floats]:
+        """Rows of step, time and value, in step order from `first` on."""
+        select = (
+            "SELECT step, (:epoch + micros) / 1e6, value FROM {} WHERE series = :series AND step >= :first"
+        )
         sql = select.format("_points")
         if self._attempt is not None:
             sql += f" AND attempt = :attempt UNION ALL {select.format('_superseded_points')}"
             sql += " AND attempt = :attempt"
-        for series, found, epoch in self._query(
-            """SELECT s.id, s.name, epoch FROM _series s JOIN _workers w ON w.id = worker
-               WHERE worker = :worker AND family = :family AND s.name = coalesce(:name, s.name)""",
-            family=family,
-            name=name,
-        ).fetchall():
-            rows = self._query(f"{sql} ORDER BY step", series=series, epoch=epoch)
-            yield found, np.fromiter(rows, np.dtype((np.float64, 3)))
+        (epoch,) = self._query("SELECT epoch FROM _workers WHERE id = :worker").fetchone()
+        rows = self._query(
+            f"{sql} ORDER BY step", series=self._series(family, name), epoch=epoch, first=first
+        )
+        while len(found := np.fromiter(islice(rows, at_once), np.dtype((np.float64, 3)))):
+            yield found.astype(np.float64, copy=False)
 
     def read_last_point(self, family: str, name: str) -> tuple[int, float] | None:
         row = self._query(
@@ -171,10 +173,14 @@ class WorkerData:
         row = self._query(query, family=family, name=name).fetchone()
         return row[0] if row else -1
 
-    def read_reports(self, columns: Sequence[str] = REPORT_COLUMNS) -> list[tuple[Any, ...]]:
+    def read_reports(
+        self, columns: Sequence[str] = REPORT_COLUMNS, *, first: int = 0, most: int = -1
+    ) -> list[tuple[Any, ...]]:
         assert set(columns) <= set(REPORT_COLUMNS)
         select = f"SELECT {', '.join(columns)} FROM _reports WHERE worker = :worker AND {self._in_view}"
-        return list(self._query(f"{select} ORDER BY step"))
+        return list(
+            self._query(f"{select} AND step >= :first ORDER BY step LIMIT :most", first=first, most=most)
+        )
 
     def list_skipped_steps(self, within: StepRange) -> list[int]:
         rows = self._query(

@@ -4,18 +4,21 @@ import time
 from pathlib import Path
 
 from dashtrain.errors import StoreError, StoreMissing
-from dashtrain.records import BATCH_VERSION, Batch, Facts, Points, Report, Spans
+from dashtrain.records import BATCH_VERSION, Batch, Facts, Points, Report, Spans, SpanSummary
 from dashtrain.store import point_writing, report_writing, span_writing
 from dashtrain.store.attempts import Attempt, begin_attempt, find_attempt
 from dashtrain.store.clock import measure_offset
-from dashtrain.store.connection import Connection, explained, open_for_writing, transaction
+from dashtrain.store.connection import Connection, explained, open_for_writing, reading, transaction
+from dashtrain.store.sessions import Progress, read_progress
 
 
 class StoreWriter:
     """Appends to one store, for one thread at a time. The connection is opened when first needed."""
 
-    def __init__(self, path: Path, *, timeout: float = 5.0) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, timeout: float = 5.0, durable: bool = False) -> None:
+        """If `durable`, a commit also outlasts a power cut, at the cost of a flush to the disk."""
+        self._durable = durable
+        self.place = path
         self.clock_offset = 0.0  # From this machine's clock to the store's.
         self._timeout = timeout
         self._connection: Connection | None = None
@@ -31,19 +34,31 @@ class StoreWriter:
         if self._file is not None and self._identity() != self._file:
             self.close()
             self._file = None
-            raise StoreMissing(f"{self.path} was deleted or replaced while in use.")
+            raise StoreMissing(f"{self.place} was deleted or replaced while in use.")
         if self._connection is None:
-            self._connection = open_for_writing(self.path, timeout=self._timeout, check=check)
-            self._file, self.clock_offset = self._identity(), measure_offset(self.path)
+            self._connection = open_for_writing(self.place, timeout=self._timeout, check=check)
+            if self._durable:
+                self._connection.execute("PRAGMA synchronous = FULL")
+            self._file, self.clock_offset = self._identity(), measure_offset(self.place)
         return self._connection
 
-    def append(self, batch: Batch) -> None:
-        """Returns after the commit. On an error nothing of the batch is stored."""
+    def prepare(self) -> None:
+        """Raises `StoreRefused` for a file that is not for us."""
+        self.open(check=True)
+
+    def read_progress(
+        self, session: str, worker: str, start_step: int | None, *, in_lockstep: bool
+    ) -> Progress | None:
+        with reading(self.place) as connection:
+            return read_progress(connection, session, worker, start_step, in_lockstep=in_lockstep)
+
+    def append(self, batch: Batch) -> int:
+        """Returns after the commit, with the last sequence number that is stored. An error stores nothing."""
         if batch.version > BATCH_VERSION:
             raise StoreError("These records come from a newer dashtrain. Upgrade dashtrain to store them.")
         connection = self.open()
-        with explained(self.path), transaction(connection):
-            _apply(connection, batch, time.time() + self.clock_offset)
+        with explained(self.place), transaction(connection):
+            return _apply(connection, batch, time.time() + self.clock_offset)
 
     def close(self) -> None:
         if self._connection is not None:
@@ -51,15 +66,15 @@ class StoreWriter:
             self._connection = None
 
     def _identity(self) -> tuple[int, int] | None:
-        with explained(self.path):
+        with explained(self.place):
             try:
-                found = self.path.stat()
+                found = self.place.stat()
             except FileNotFoundError:
                 return None
         return found.st_dev, found.st_ino
 
 
-def _apply(connection: Connection, batch: Batch, now: float) -> None:
+def _apply(connection: Connection, batch: Batch, now: float) -> int:
     attempt = find_attempt(connection, batch.origin.writer)
     is_new = attempt is None
     if attempt is None:
@@ -67,16 +82,19 @@ def _apply(connection: Connection, batch: Batch, now: float) -> None:
         if attempt.number:
             attempt = _take_over(connection, attempt, batch.origin.start_step)
     if batch.sequence <= attempt.sequence:
-        return
+        return attempt.sequence
 
     points = [record for record in batch.records if isinstance(record, Points) and record.steps]
     reports = [record for record in batch.records if isinstance(record, Report)]
     facts = [record for record in batch.records if isinstance(record, Facts)]
     point_writing.append_points(connection, attempt, points + _rates(reports))
     report_writing.append_reports(connection, attempt, reports)
-    spans = [record for record in batch.records if isinstance(record, Spans)]
+    spans = [record for record in batch.records if isinstance(record, Spans | SpanSummary)]
     for record in spans:
-        span_writing.append_spans(connection, attempt, record)
+        if isinstance(record, Spans):
+            span_writing.append_spans(connection, attempt, record)
+        elif attempt.latest:
+            span_writing.replace_summary(connection, attempt.worker, record)
     for each in facts:
         connection.execute(
             "INSERT OR REPLACE INTO _facts VALUES (?, ?, ?, ?)",
@@ -105,10 +123,11 @@ def _apply(connection: Connection, batch: Batch, now: float) -> None:
             {
                 "changed": changed,
                 "reported": bool(is_new or reports or facts),
-                "now": now,
+                "now": batch.updated or now,
                 "session": attempt.session,
             },
         )
+    return batch.sequence
 
 
 def _rates(reports: list[Report]) -> list[Points]:

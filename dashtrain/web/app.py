@@ -8,13 +8,19 @@ import flask
 from dash import Dash
 
 from dashtrain.diagnosis.verdicts import Verdicts
-from dashtrain.errors import ArgumentError
+from dashtrain.errors import ArgumentError, DashtrainError
+from dashtrain.hosting import answers, plumbing
+from dashtrain.hosting.api import api_routes
+from dashtrain.hosting.gate import Gate
+from dashtrain.hosting.ingest import Ingest
+from dashtrain.hosting.keys import Keys
 from dashtrain.rules import parse_choices
 from dashtrain.settings import Settings, StorePath, store_path
 from dashtrain.store.catalog import Catalog
 from dashtrain.web import frame
 from dashtrain.web.context import Context
-from dashtrain.web.routes import text, train_routes
+from dashtrain.web.routes import train_routes
+from dashtrain.web.sign_in import sign_in_routes
 
 _INDEX = """<!DOCTYPE html>
 <html lang="en">
@@ -36,13 +42,21 @@ class Dashboard(Dash):
         )
         server = flask.Flask("dashtrain", static_folder=None)
         server.json.sort_keys = False  # type: ignore[attr-defined]  # Layers come in forward order.
-        server.register_blueprint(train_routes(context))  # Before Dash's own, so that `/` is ours.
+        self._keys, self._ingest = Keys(self._catalog), Ingest(self._catalog)
+        server.before_request(Gate(settings, self._keys, lambda: self.callback_map).check)
         server.before_request(_refuse_unknown_pages)
-        server.after_request(_forbid_sniffing)
+        server.register_error_handler(DashtrainError, answers.explain)
+        server.register_error_handler(413, answers.explain_size)
+        server.register_blueprint(train_routes(context))  # Before Dash's own, so that `/` is ours.
+        server.register_blueprint(api_routes(self._catalog, settings, self._ingest))
+        server.register_blueprint(sign_in_routes(settings, self._keys))
+        plumbing.install(server, settings, self._catalog, self.csp_hashes)
         super().__init__(
             "dashtrain",
             server=server,  # type: ignore[arg-type]
             assets_folder=str(_assets_folder()),
+            routes_pathname_prefix="/",
+            requests_pathname_prefix=settings.url_prefix,
             title="dashtrain",
             update_title="",
             suppress_callback_exceptions=True,
@@ -83,11 +97,5 @@ def _refuse_unknown_pages() -> flask.Response | None:
     path = (flask.request.view_args or {}).get("path")
     is_catch_all = flask.request.url_rule is not None and flask.request.url_rule.rule == "/<path:path>"
     if is_catch_all and str(path).rstrip("/") not in [f"train/{name}" for name in frame.LAYOUTS]:
-        return text("There is no such page. The dashboard is at /train/overview.", 404)
+        return answers.refusal(404, "There is no such page. The dashboard is at /train/overview.")
     return None
-
-
-def _forbid_sniffing(response: flask.Response) -> flask.Response:
-    """Plain-text answers repeat what users wrote, and no browser may take that for HTML."""
-    response.headers["X-Content-Type-Options"] = "nosniff"
-    return response

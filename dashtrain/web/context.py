@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+import flask
 import msgspec
 
 from dashtrain.analysis.sampling import Extremes
@@ -31,6 +32,16 @@ class Context:
     path: Callable[[str], str]  # From a route to its address under the app's prefix.
     verdicts: Verdicts
     rendered: Recent[tuple[object, dict[Any, Any]]] = field(default_factory=lambda: Recent(16 * 2**20))
+
+    def store_for_jobs(self) -> str | None:
+        """What a job should give as `store`: the address that the viewer used, or else the file."""
+        if self.settings.is_private:
+            return str(self.catalog.first) if self.catalog.paths else None
+        return (
+            f"{flask.request.origin or flask.request.host_url.rstrip('/')}{self.settings.url_prefix}".rstrip(
+                "/"
+            )
+        )
 
     def stamp(self) -> Hashable | None:
         """Equal stamps mean that no page has changed. None if that cannot be told so cheaply."""

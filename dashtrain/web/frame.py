@@ -11,6 +11,7 @@ from dash import ALL, ClientsideFunction, Dash, Input, Output, State, dcc, html
 
 from dashtrain.diagnosis.wording import titles
 from dashtrain.errors import DashtrainError
+from dashtrain.hosting.roles import needs, visitor
 from dashtrain.rules import parse_choices
 from dashtrain.store.catalog import Survey
 from dashtrain.store.curves import ALL_STEPS
@@ -39,6 +40,7 @@ def layout(context: Context) -> html.Div:
         )
 
     pressed: dict[str, Any] = {"aria-pressed": "false"}
+    sign_out = html.Form(action("sign-out", _("Sign out")), action=context.path("/sign-out"), method="post")
     header = [
         html.Div([html.Span(className="logo"), html.Span("dashtrain")], className="brand"),
         picker("session", _("Session")),
@@ -49,6 +51,7 @@ def layout(context: Context) -> html.Div:
                 html.Div(id="zoom"),
                 action("pause", _("Pause updates"), **pressed),
                 action("theme", _("Switch theme")),
+                sign_out if (asker := visitor()) and asker.by_cookie else None,
             ],
             className="actions",
         ),
@@ -73,10 +76,12 @@ def register(app: Dash, context: Context) -> None:
         return name if name in LAYOUTS else "overview"
 
     @app.callback(Output("page", "children"), Input("url", "pathname"), State("url", "search"))
+    @needs("viewer")
     def route(pathname: str | None, search: str | None) -> list[Any]:
         return LAYOUTS[page_name(pathname)](View.parse(search))
 
     @app.callback(Output("rail", "children"), Input("url", "pathname"), Input("url", "search"))
+    @needs("viewer")
     def rail(pathname: str | None, search: str | None) -> list[Any]:
         labels = {
             "overview": _("Overview"),

@@ -66,14 +66,18 @@ def _unavailable(error: DashtrainError) -> html.Div:
 
 def _welcome(context: Context) -> html.Div:
     paths = [html.Li(html.Code(str(path))) for path in context.catalog.paths]
+    locally = [
+        html.P(_("Watching these stores:") if paths else _("No store is attached.")),
+        html.Ul(paths),
+        html.P([_("To see it at work first, run:"), " ", html.Code("dashtrain demo")]),
+    ]
+    hosted = [html.P(_("Set DASHTRAIN_TOKEN to a token with the role writer."))]
     return html.Div(
         [
             html.H1(_("No sessions yet")),
             html.P(_("Add these lines to a training script. The job shows up here as soon as it starts.")),
-            widgets.two_lines(str(context.catalog.paths[0]) if paths else None),
-            html.P(_("Watching these stores:") if paths else _("No store is attached.")),
-            html.Ul(paths),
-            html.P([_("To see it at work first, run:"), " ", html.Code("dashtrain demo")]),
+            widgets.two_lines(context.store_for_jobs()),
+            *(hosted if context.settings.needs_sign_in else locally),
         ],
         className="blank",
     )

@@ -9,6 +9,7 @@ import msgspec
 from dash import ClientsideFunction, Dash, Input, Output, State, dcc, no_update
 from dash.exceptions import PreventUpdate
 
+from dashtrain.hosting.roles import needs
 from dashtrain.recent import Recent
 from dashtrain.web.i18n import language
 from dashtrain.web.view import View
@@ -48,6 +49,7 @@ def poll(
         State(f"{name}-seen", "data"),
         running=[(Output(f"{name}-busy", "data"), True, False)],
     )
+    @needs("viewer")
     def refresh(_poll: object, search: str | None, seen: list[int] | None) -> list[Any]:
         stamp, asked = read_stamp(), (search, language())
         if seen and stamp and tokens.get((stamp, asked)) == seen[0]:

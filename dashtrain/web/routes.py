@@ -1,6 +1,5 @@
 """DL4J's `/train` routes, for the scripts that were written against its training UI."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -8,17 +7,16 @@ from flask import Blueprint, Response, jsonify, redirect, request
 from werkzeug.wrappers import Response as AnyResponse
 
 from dashtrain.analysis import span_export
-from dashtrain.errors import ArgumentError, DashtrainError, NotFound
+from dashtrain.errors import NotFound
+from dashtrain.hosting.answers import text
+from dashtrain.hosting.roles import needs
+from dashtrain.numerals import parse_whole
 from dashtrain.records import Graph
 from dashtrain.store.catalog import SessionData
 from dashtrain.store.worker_data import WorkerData
 from dashtrain.web import payloads
 from dashtrain.web.context import Context
 from dashtrain.web.payloads import Json
-
-
-def text(body: object, status: int = 200) -> Response:
-    return Response(str(body), status, mimetype="text/plain")
 
 
 class _Current:
@@ -29,14 +27,9 @@ class _Current:
         self.chosen: str | None = None
         self.worker = 0
 
-    def exists(self, session: str) -> bool:
-        with suppress(NotFound), self._catalog.open(session):
-            return True
-        return False
-
     def session(self) -> str | None:
         chosen = self.chosen
-        return chosen if chosen is not None and self.exists(chosen) else self._catalog.survey().newest
+        return chosen if chosen is not None and self._catalog.has(chosen) else self._catalog.survey().newest
 
     def answer(self, empty: Json, make: Callable[[SessionData, WorkerData], Json]) -> Response:
         """About the session and worker in the query, else the current ones."""
@@ -53,7 +46,7 @@ class _Current:
     def stream(self, write: Callable[[SessionData], Iterator[str]], mimetype: str) -> Response:
         """About the session in the query, else the current one."""
         wanted = request.args.get("session") or self.session()
-        if wanted is None or not self.exists(wanted):
+        if wanted is None or not self._catalog.has(wanted):
             raise NotFound(f"There is no session {wanted or ''!r}. Pick one from /train/sessions/all.")
 
         def parts(session: str) -> Iterator[str]:
@@ -63,92 +56,92 @@ class _Current:
         return Response(parts(wanted), mimetype=mimetype)
 
 
-def _whole(value: str, what: str) -> int:
-    if not re.fullmatch(r"-?[0-9]{1,18}", value):
-        raise ArgumentError(f"{what} must be a whole number, not {value[:40]!r}.")
-    return int(value)
-
-
 def train_routes(context: Context) -> Blueprint:
     routes = Blueprint("train", __name__)
     catalog, settings, current = context.catalog, context.settings, _Current(context)
 
-    @routes.errorhandler(DashtrainError)
-    def explain(error: DashtrainError) -> Response:
-        return text(
-            error, 404 if isinstance(error, NotFound) else 400 if isinstance(error, ArgumentError) else 503
-        )
-
     @routes.get("/")
     @routes.get("/train", strict_slashes=False)
+    @needs("viewer")
     def start() -> AnyResponse:
         query = request.query_string.decode("latin-1")
         return redirect(context.path("/train/overview") + (f"?{query}" if query else ""))
 
     @routes.get("/train/sessions/all")
+    @needs("viewer")
     def all_sessions() -> Response:
         return jsonify([row.id for row in catalog.list_sessions()])
 
     @routes.get("/train/sessions/current")
+    @needs("viewer")
     def current_session() -> Response:
         return text(current.session() or "")
 
     @routes.get("/train/sessions/info")
+    @needs("viewer")
     def sessions_info() -> Response:
         return jsonify({session.row.id: payloads.session_info(session) for session in catalog.each_session()})
 
     @routes.get("/train/sessions/set/<path:session>")
+    @needs("viewer")
     def set_session(session: str) -> Response:
-        if not current.exists(session):
+        if not catalog.has(session):
             return text(f"Unknown session ID: {session}", 400)
         current.chosen, current.worker = session, 0
         return text("")
 
     @routes.get("/train/sessions/lastUpdate/<path:session>")
+    @needs("viewer")
     def last_update(session: str) -> Response:
         with suppress(NotFound), catalog.open(session) as found:
             return text(payloads.milliseconds(found.row.updated))
         return text(-1)
 
     @routes.get("/train/workers/currentByIdx")
+    @needs("viewer")
     def current_worker() -> Response:
         return text(current.worker)
 
     @routes.get("/train/workers/setByIdx/<index>")
+    @needs("viewer")
     def set_worker(index: str) -> Response:
-        if (number := _whole(index, "A worker's index")) < 0:
-            raise ArgumentError(f"A worker's index must be 0 or more, not {number}.")
-        current.worker = number
+        current.worker = parse_whole(index, "A worker's index", 0)
         return text("")
 
     @routes.get("/train/overview/data")
+    @needs("viewer")
     def overview() -> Response:
         return current.answer(
             payloads.NO_OVERVIEW, lambda session, data: payloads.overview(session, data, settings)
         )
 
     @routes.get("/train/model/graph")
+    @needs("viewer")
     def graph() -> Response:
         return current.answer(
             payloads.model_graph(Graph()), lambda _, data: payloads.model_graph(data.read_graph())
         )
 
     @routes.get("/train/model/data/<index>")
+    @needs("viewer")
     def layer(index: str) -> Response:
-        number = _whole(index, "A vertex's index")
+        number = parse_whole(index, "A vertex's index")
         return current.answer(
             payloads.NO_LAYER, lambda session, data: payloads.layer(session, data, number, settings)
         )
 
     @routes.get("/train/system/data")
+    @needs("viewer")
     def system() -> Response:
         return current.answer(payloads.NO_SYSTEM, lambda session, _: payloads.system(session, settings))
 
     @routes.get("/train/workers/timeline.csv")
+    @needs("viewer")
     def timeline() -> Response:
         return current.stream(span_export.as_csv, "text/csv")
 
     @routes.get("/train/workers/trace.json")
+    @needs("viewer")
     def trace() -> Response:
         return current.stream(span_export.as_trace, "application/json")
 

@@ -2,27 +2,31 @@
 
 import errno
 import logging
+import os
 import socket
+from contextlib import suppress
 from typing import Any
 
 from waitress.server import create_server
 
 from dashtrain.errors import DashtrainError
+from dashtrain.hosting.gate import MAX_BODY_BYTES
 from dashtrain.settings import Settings
 from dashtrain.web.app import Dashboard
 
-THREADS = 8
-MAX_CONNECTIONS = 200
-MAX_BODY_BYTES = 8 * 2**20
+THREADS = 16
+MAX_CONNECTIONS = 2000 if os.name == "posix" else 500  # Windows has no `poll`, and `select` takes 512.
 
 
 class Server:
     """Listens from the moment it is made, so a busy port is known before anything else starts."""
 
     def __init__(self, app: Dashboard, settings: Settings) -> None:
+        _allow_open_files(MAX_CONNECTIONS + 500)
         listener = _listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        self.address = f"http://{host}:{listener.getsockname()[1]}/"
+        self.address = f"http://{host}:{listener.getsockname()[1]}{settings.url_prefix}"
+        self._app = app
         # A first visit asks for a dozen bundles at once. That some of them wait is no news.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         self._server: Any = create_server(
@@ -30,13 +34,27 @@ class Server:
             sockets=[listener],
             threads=THREADS,
             connection_limit=MAX_CONNECTIONS,
-            max_request_body_size=MAX_BODY_BYTES,
+            max_request_body_size=max(MAX_BODY_BYTES, settings.max_batch_mb << 20) + 1,
+            asyncore_use_poll=True,
+            clear_untrusted_proxy_headers=False,  # The gate decides which to believe.
             ident="dashtrain",
         )
 
     def run(self) -> None:
-        """Until Ctrl-C or `SystemExit`."""
-        self._server.run()
+        """Until Ctrl-C or `SystemExit`. Requests under way are answered first."""
+        try:
+            self._server.run()
+        finally:
+            self._app._ingest.close()
+
+
+def _allow_open_files(count: int) -> None:
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -8,12 +8,13 @@ from tests.helpers import eventually
 
 
 class Browser:
-    def __init__(self, duo):
+    def __init__(self, duo, url=None):
+        self.url = url or duo.server_url
         self.duo, self.driver = duo, duo.driver
         self.script = duo.driver.execute_script
 
     def open(self, path):
-        self.driver.get(f"{self.duo.server_url}/train/{path}")
+        self.driver.get(f"{self.url}/train/{path}")
 
     def text(self, selector):
         return self.script("return document.querySelector(arguments[0])?.textContent ?? ''", selector)
@@ -71,7 +72,7 @@ class Browser:
         assert self.duo.get_logs() == []
         requested = self.script("return performance.getEntriesByType('resource').map(each => each.name)")
         assert requested
-        assert [name for name in requested if not name.startswith((self.duo.server_url, "data:"))] == []
+        assert [name for name in requested if not name.startswith((self.url, "data:"))] == []
 
 
 @pytest.fixture

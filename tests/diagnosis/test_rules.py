@@ -159,7 +159,7 @@ def test_resuming_from_before_a_fault_takes_its_finding_away():
 
 
 def test_a_value_written_again_is_judged_again(monkeypatch):
-    monkeypatch.setattr("dashtrain.recording.examiner.PERIOD_SECONDS", 0)
+    monkeypatch.setattr("dashtrain.diagnosis.examination.PERIOD_SECONDS", 0)
     with dashtrain.init(id="s") as session:
         for step, loss in enumerate(falling(50)):
             session.log(loss=math.nan if step == 20 else loss, step=step)

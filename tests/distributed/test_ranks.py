@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 
 import dashtrain
 from tests.distributed import job
-from tests.helpers import one, rows
+from tests.helpers import free_port, one, rows
 
 
 def launch(store, *before, **options):
@@ -30,9 +29,7 @@ def launch(store, *before, **options):
 
 
 def torchrun(store, cases, ranks=2, restarts=0):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = ["--master-addr", "127.0.0.1", "--master-port", port, "--max-restarts", restarts]
+    flags = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
     return launch(store, "-m", "torch.distributed.run", *flags, "--nproc-per-node", ranks, cases=cases)
 
 

@@ -32,7 +32,7 @@ class Attempts:
 
     @contextmanager
     def data(self):
-        with Catalog([self.writer.path]).open("s") as session:
+        with Catalog([self.writer.place]).open("s") as session:
             yield session.worker()
 
 

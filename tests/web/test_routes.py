@@ -69,7 +69,7 @@ def test_the_query_wins_over_the_set_routes_and_those_over_the_newest(client):
         ("sessions/set/<b>", 400, "Unknown session ID: <b>"),
         ("sessions/lastUpdate/nope", 200, "-1"),
         ("workers/setByIdx/1.5", 400, "whole number"),
-        ("workers/setByIdx/-1", 400, "0 or more"),
+        ("workers/setByIdx/-1", 400, "from 0"),
         ("model/data/one", 400, "whole number"),
         ("model/data/99", 404, "no vertex 99"),
         ("model/data/-1", 404, "no vertex -1"),

@@ -1,0 +1,105 @@
+"""Diagnosing a worker while it records, and keeping the store's cache of findings up to date.
+
+Whoever writes the worker's batches does this: the job itself, or the server that it sends to.
+"""
+
+import time
+
+import msgspec
+
+from dashtrain.diagnosis.diagnoser import Diagnoser
+from dashtrain.diagnosis.findings import Finding
+from dashtrain.diagnosis.team import seen_from, team_findings, together
+from dashtrain.diagnosis.verdicts import cache_key, finished
+from dashtrain.records import Origin, Points, Record, Report
+from dashtrain.rules import Choices, changed_thresholds
+from dashtrain.store import diagnoses
+from dashtrain.store.connection import Connection, transaction
+from dashtrain.store.sessions import WorkerRow, list_workers
+from dashtrain.store.worker_data import WorkerData
+
+PERIOD_SECONDS, LONGEST_PERIOD_SECONDS = 2.0, 10.0
+CLOSING_SECONDS = 5.0
+_LOOKING_SHARE = 0.001  # Of the time. It lengthens the period.
+_SLICE_SECONDS = 0.1  # At a time, so that commits keep their pace while a resumed job's history is read.
+_REWRITE_SHARE = 0.002  # Of the time, for starting again because an earlier step was written anew.
+
+
+class Examination:
+    def __init__(self, origin: Origin, closing_seconds: float = CLOSING_SECONDS) -> None:
+        self._origin, self._closing_seconds = origin, closing_seconds
+        self._diagnoser: Diagnoser | None = None
+        self._began = time.monotonic()
+        self._next_look, self._next_team_look = self._began + PERIOD_SECONDS, 0.0
+        self._spent = 0.0  # On the present diagnoser.
+        self._is_stale = self._is_behind = self._has_failed = False
+        self._saved = "[]", (0, "")
+        self._team: list[Finding] = []
+
+    def note(self, records: list[Record]) -> None:
+        """Of what is being stored."""
+        cursor = self._diagnoser.cursor if self._diagnoser else -1
+        for each in records:
+            if isinstance(each, Report):
+                self._is_stale |= each.step <= cursor
+            elif isinstance(each, Points) and each.family != "system" and each.steps:
+                self._is_stale |= min(each.steps) <= cursor
+
+    def is_due(self, *, is_last: bool) -> bool:
+        return not self._has_failed and (is_last or self._is_behind or time.monotonic() >= self._next_look)
+
+    def look(self, connection: Connection, *, is_last: bool) -> list[Finding] | None:
+        """None while there is nothing to see yet, or a long history is still being read."""
+        now = time.monotonic()
+        affordable = self._closing_seconds / 2 if is_last else _REWRITE_SHARE * (now - self._began)
+        if self._is_stale and self._spent < affordable:
+            self._diagnoser, self._began, self._spent, self._is_stale = None, now, 0.0, False
+        try:
+            return self._look(connection, is_last)
+        except Exception as error:
+            # Trouble with the store passes. A fault in a rule would come again at every look.
+            self._has_failed = not isinstance(error, connection.OperationalError)
+            raise
+        finally:
+            spent = time.monotonic() - now
+            self._spent += spent
+            period = min(max(spent / _LOOKING_SHARE, PERIOD_SECONDS), LONGEST_PERIOD_SECONDS)
+            self._next_look = now + spent + period
+
+    def _look(self, connection: Connection, is_last: bool) -> list[Finding] | None:
+        workers = list_workers(connection, self._origin.session)
+        row = next((each for each in workers if each.name == self._origin.worker), None)
+        if row is None or row.last_step is None:
+            return None
+        data = WorkerData(connection, row)
+        mark, choices = data.read_progress_mark(), data.read_facts("rules")
+        self._diagnoser = self._diagnoser or Diagnoser(changed_thresholds(choices))
+        until, seconds = row.last_step - (not is_last), self._closing_seconds if is_last else _SLICE_SECONDS
+        self._is_behind = not self._diagnoser.advance(data, until, seconds)
+        if self._is_behind:
+            return None
+        raw = self._diagnoser.findings(data)
+        self._look_at_team(connection, workers, choices, is_last)
+        findings, text = (
+            together(finished(raw, row.name, choices), self._team),
+            msgspec.json.encode(raw).decode(),
+        )
+        headline = (findings[0].rank, findings[0].rule) if findings else (0, "")
+        if is_last or (text, headline) != self._saved or data.read_diagnosis() is None:
+            complete_at = mark if is_last and not self._is_stale else None
+            with transaction(connection):
+                diagnoses.write_diagnosis(
+                    connection, row.key, row.attempt, cache_key(choices), text, headline, complete_at
+                )
+            self._saved = text, headline
+        return findings
+
+    def _look_at_team(
+        self, connection: Connection, workers: list[WorkerRow], choices: Choices, is_last: bool
+    ) -> None:
+        """Left to the first rank, and the rarer the more workers there are."""
+        if not self._origin.rank and (is_last or time.monotonic() >= self._next_team_look):
+            began = time.thread_time()
+            ranked = sorted(workers, key=lambda row: (row.rank is None, row.rank))
+            self._team = seen_from(self._origin.worker, team_findings(connection, ranked, choices))
+            self._next_team_look = time.monotonic() + (time.thread_time() - began) / _LOOKING_SHARE

@@ -1,0 +1,106 @@
+"""The sign-in page, which trades a token for a cookie."""
+
+import math
+import re
+import time
+from collections import deque
+
+import flask
+from flask import Blueprint, request
+from werkzeug.wrappers import Response
+
+from dashtrain.hosting import origins
+from dashtrain.hosting.gate import COOKIE
+from dashtrain.hosting.keys import Keys
+from dashtrain.hosting.roles import needs
+from dashtrain.recent import Recent
+from dashtrain.settings import Settings
+from dashtrain.store.tokens import SIGN_IN_SECONDS
+from dashtrain.web.i18n import _, language
+
+MAX_ATTEMPTS, ATTEMPT_SECONDS = 10, 60  # Wrong ones, from one address.
+
+_PAGE = """<!DOCTYPE html>
+<html lang="{{ language }}">
+<head>
+<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>dashtrain</title>
+<link rel="icon" href="{{ prefix }}assets/icons/logo.svg">
+<link rel="stylesheet" href="{{ prefix }}assets/style.css">
+</head>
+<body><main><form class="card sign-in" method="post" action="{{ prefix }}sign-in">
+<h1 class="brand"><span class="logo"></span>dashtrain</h1>
+{% if problem %}
+<div class="notice critical" role="alert"><span class="icon"></span><p>{{ problem }}</p></div>
+{% endif %}
+<label for="token">{{ label }}</label>
+<input id="token" name="token" type="password" autocomplete="current-password" required autofocus>
+<input name="next" type="hidden" value="{{ next }}">
+<button class="button">{{ action }}</button>
+<p class="hint">{{ hint }} <code>dashtrain token create</code></p>
+</form></main></body>
+</html>"""
+
+
+def sign_in_routes(settings: Settings, keys: Keys) -> Blueprint:
+    routes, prefix = Blueprint("sign_in", __name__), settings.url_prefix
+    failures: Recent[deque[float]] = Recent(10_000)
+
+    def page(status: int = 200, problem: str = "") -> Response:
+        words = {
+            "label": _("Token"),
+            "action": _("Sign in"),
+            "hint": _("An admin makes one on the server with"),
+        }
+        html = flask.render_template_string(
+            _PAGE, language=language(), prefix=prefix, next=_next(), problem=problem, **words
+        )
+        return flask.Response(html, status)
+
+    @routes.get("/sign-in")
+    @needs("nobody")
+    def form() -> Response:
+        return page() if settings.needs_sign_in else flask.redirect(prefix)
+
+    @routes.post("/sign-in")
+    @needs("nobody")
+    def sign_in() -> Response:
+        address, now = origins.client_address(settings), time.monotonic()
+        failed = failures.get(address) or deque(maxlen=MAX_ATTEMPTS)
+        if len(failed) == MAX_ATTEMPTS and (wait := math.ceil(failed[0] + ATTEMPT_SECONDS - now)) > 0:
+            text = _("The limit is {count} sign-in attempts a minute. Try again in {seconds} s.")
+            answer = page(429, text.format(count=MAX_ATTEMPTS, seconds=wait))
+            answer.headers["Retry-After"] = str(wait)
+            return answer
+        if (token := keys.by_token(request.form.get("token", "").strip())) is None:
+            failed.append(now)
+            failures.put(address, failed)
+            return page(401, _("That token is wrong, or has been revoked."))
+        answer = flask.redirect(prefix + _next()[1:], 303)
+        answer.set_cookie(
+            COOKIE,
+            keys.sign_in(token),
+            SIGN_IN_SECONDS,
+            path=prefix,
+            secure=origins.is_secure(),
+            httponly=True,
+            samesite="Lax",
+        )
+        return answer
+
+    @routes.post("/sign-out")
+    @needs("viewer")
+    def sign_out() -> Response:
+        if cookie := request.cookies.get(COOKIE):
+            keys.sign_out(cookie)
+        answer = flask.redirect(f"{prefix}sign-in", 303)
+        answer.delete_cookie(COOKIE, prefix)
+        return answer
+
+    return routes
+
+
+def _next() -> str:
+    """Only a page of this dashboard, so that a link to the sign-in page cannot lead elsewhere."""
+    given = request.values.get("next", "")
+    return given if re.fullmatch(r"/train(/[\w%-]+)*/?(\?[!-~]*)?", given) else "/"
