@@ -1,8 +1,9 @@
-// Polling, pausing, the theme, and "updated 3 s ago".
+// Polling, pausing, outages, the theme, and "updated 3 s ago".
 
 (() => {
   const callbacks = ((window.dash_clientside ??= {}).dashtrain ??= {});
   const PATIENCE_MS = 15000; // After this long an answer is taken for lost, and asked for again.
+  const RETRY_MS = 2000;
   const root = document.documentElement;
   const systemDark = matchMedia("(prefers-color-scheme: dark)");
   let updated = null;
@@ -38,12 +39,33 @@
     }
   });
 
-  // A sign-in can end while a page is open. Loading the page again leads to the form, and back.
+  // The server draws times in the viewer's zone.
+  document.cookie = `dashtrain_zone=${encodeURIComponent(Intl.DateTimeFormat().resolvedOptions().timeZone)};path=/;samesite=lax`;
+
+  let lostAt = null; // The address at which the server stopped answering.
+  function setReachable(reachable) {
+    root.classList.toggle("offline", !reachable);
+    if (reachable && lostAt !== null && lostAt !== location.href) location.reload(); // Its answer to a click is missing.
+    lostAt = reachable ? null : (lostAt ?? answeredAt);
+    if (reachable) answeredAt = location.href;
+  }
+  let answeredAt = location.href;
+
   const plainFetch = window.fetch;
   window.fetch = async (...request) => {
-    const answer = await plainFetch(...request);
-    if (answer.status === 401) location.reload();
-    return answer;
+    const silence = setTimeout(setReachable, PATIENCE_MS, false);
+    try {
+      const answer = await plainFetch(...request);
+      // A sign-in can end while a page is open. Loading the page again leads to the form, and back.
+      if (answer.status === 401) location.reload();
+      setReachable(![502, 504].includes(answer.status));
+      return answer;
+    } catch (error) {
+      setReachable(false);
+      throw error;
+    } finally {
+      clearTimeout(silence);
+    }
   };
 
   function drawAge() {
@@ -59,7 +81,7 @@
 
   Object.assign(callbacks, {
     gate(_tick, asked, busy) {
-      const waiting = busy && Date.now() - Math.max(asked ?? 0, navigated) < PATIENCE_MS;
+      const waiting = busy && Date.now() - Math.max(asked ?? 0, navigated) < (lostAt === null ? PATIENCE_MS : RETRY_MS);
       return waiting || document.hidden ? window.dash_clientside.no_update : Date.now();
     },
     showAge(news) {

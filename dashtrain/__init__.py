@@ -16,6 +16,7 @@ from dashtrain.settings import Settings
 
 if TYPE_CHECKING:
     from dashtrain.web.app import create_app
+    from dashtrain.web.notebook import show
 
 __all__ = [
     "DashtrainError",
@@ -30,6 +31,7 @@ __all__ = [
     "create_app",
     "init",
     "read",
+    "show",
     "watch",
 ]
 
@@ -39,4 +41,8 @@ def __getattr__(name: str) -> object:
         from dashtrain.web.app import create_app
 
         return create_app
+    if name == "show":
+        from dashtrain.web.notebook import show
+
+        return show
     raise AttributeError(f"module 'dashtrain' has no attribute {name!r}")

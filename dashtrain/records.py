@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 BATCH_VERSION = 1
 MAX_STEP = 2**53 - 1  # The largest that JSON and a browser keep exact.
 MAX_BINS = 1000
+MAX_NOTE, MAX_TAG, MAX_TAGS = 10_000, 50, 20
 RATE_JUMP = 2.5  # A learning rate that grows by this factor at once has jumped.
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -22,7 +23,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 TableKind: TypeAlias = Kind | Literal["learning_rates"]
 Status: TypeAlias = Literal["running", "finished", "failed", "stopped"]
 Section: TypeAlias = Literal[
-    "config", "model", "hardware", "software", "graph", "absent", "rules", "replicas"
+    "config", "model", "hardware", "software", "graph", "absent", "rules", "replicas", "labels"
 ]
 
 
@@ -97,6 +98,15 @@ class Facts(msgspec.Struct, frozen=True, tag="facts"):
     @classmethod
     def of(cls, section: Section, value: object) -> "Facts":
         return cls(section, msgspec.json.encode(value).decode())
+
+
+class Labels(msgspec.Struct, frozen=True):
+    """What people say of a session."""
+
+    note: Annotated[str, msgspec.Meta(max_length=MAX_NOTE)] = ""
+    tags: Annotated[
+        list[Annotated[str, msgspec.Meta(max_length=MAX_TAG)]], msgspec.Meta(max_length=MAX_TAGS)
+    ] = []
 
 
 class Spans(msgspec.Struct, frozen=True, tag="spans"):

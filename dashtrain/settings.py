@@ -23,6 +23,7 @@ _FORMS = {
     "url_prefix": (r"/?([A-Za-z0-9_~@%-][A-Za-z0-9_.~@%-]*(/|$))*", "a path, such as /team/"),
     "trusted_proxies": (".*", "addresses or networks, such as 127.0.0.1,10.0.0.0/8"),
     "user_header": ("[A-Za-z0-9-]*", "a header's name, such as X-Forwarded-User"),
+    "frame_ancestors": (r"[A-Za-z0-9:/*., -]*", "sites, such as https://wiki.example.org"),
     "user_role": ("viewer|writer|admin", "viewer, writer or admin"),
 }
 
@@ -69,6 +70,7 @@ class Settings:
     user_role: str = _setting("viewer", "The role of the users that a proxy names.")
     admin_users: str = _setting("", "Those of them who are admins, with commas.")
     request_log: bool | None = _setting(None, "Whether to log each request. By default, when sign-in is on.")
+    frame_ancestors: str = _setting("", "Other sites that may show it in a frame, with commas.")
     max_batch_mb: int = _setting(32, "The largest batch that is taken, packed or not, in MiB.", 1, 1024)
 
     def __post_init__(self) -> None:

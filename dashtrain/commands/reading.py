@@ -1,17 +1,28 @@
-"""`dashtrain check`."""
+"""`dashtrain check`, `list`, `export` and `report`."""
 
 import json
 import math
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import click
+import numpy as np
 
 from dashtrain.commands.options import store_option
-from dashtrain.errors import DashtrainError, NotFound
+from dashtrain.commands.output import day, show_table
+from dashtrain.errors import ArgumentError, DashtrainError, NotFound
 from dashtrain.names import printable
-from dashtrain.reader import read
+from dashtrain.reader import open_source, read
+from dashtrain.reading import export as exporting
+from dashtrain.reading.stores import OF_A_WORKER, Question, find_among
+from dashtrain.reading.tables import Table, length, objects
+from dashtrain.settings import store_path
 from dashtrain.transport.address import locate
+
+_BAR = 1000  # Parts of the progress bar, for one worker.
 
 
 @click.command()
@@ -25,11 +36,8 @@ def check(session: str | None, store: str | None, rules: str | None, as_json: bo
     Exits with 1 if one is critical, and with 2 if the session cannot be read.
     """
     try:
-        reader = read(store)
-        if session is None and not len(ids := reader.sessions()["id"]):
-            raise NotFound(f"{locate(store)} holds no session yet.")
-        session = ids[-1] if session is None else session
-        table = reader.findings(session, rules=rules)
+        session = _latest(store) if session is None else session
+        table = read(store).findings(session, rules=rules)
     except DashtrainError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(2)
@@ -58,3 +66,132 @@ def _as_text(session: str, findings: list[dict[str, Any]]) -> str:
                 f"  {row['advice']}",
             ]
     return "\n".join(map(printable, lines))
+
+
+@click.command("list")
+@store_option
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line.")
+def list_sessions(store: str | None, as_json: bool) -> None:
+    """List the sessions, oldest first."""
+    table = read(store).sessions()
+    if as_json:
+        click.echo("".join(exporting.as_json_lines(list(table), [table])), nl=False)
+        return
+    table["last_step"] = objects(None if math.isnan(step) else int(step) for step in table["last_step"])
+    table["started"], table["tags"] = (
+        objects(map(day, table["started"])),
+        objects(map(", ".join, table["tags"])),
+    )
+    columns = ("id", "name", "project", "status", "last_step", "workers", "started", "tags")
+    show_table(columns, list(zip(*(table[name] for name in columns), strict=True)))
+
+
+@click.command()
+@click.argument("sessions", nargs=-1, metavar="[SESSION]...")
+@store_option
+@click.option(
+    "--table",
+    type=click.Choice([*OF_A_WORKER, "spans", "findings", "workers"]),
+    default="scalars",
+    show_default=True,
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["csv", "jsonl"]),
+    help="By default as the file's name ends, else csv.",
+)
+@click.option(
+    "-o",
+    "--output",
+    default="-",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    help="A file; by default, standard output.",
+)
+def export(sessions: Sequence[str], store: str | None, table: str, form: str | None, output: str) -> None:
+    """Write every stored row of a table, for all workers of some sessions (default: all)."""
+    source = open_source(store)
+    known = source.table("sessions", Question())
+    last_steps = dict(zip(known["id"], np.nan_to_num(known["last_step"]), strict=True))
+    ids = [find_among(each, known["id"], known["name"]) for each in sessions] or list(last_steps)
+    asked = [each for id in ids for each in exporting.questions(source, table, Question(id))]
+    write = (
+        exporting.as_json_lines
+        if (form or output).lower().endswith(("jsonl", "ndjson"))
+        else exporting.as_csv
+    )
+
+    def parts(advance: Callable[[int], None]) -> Iterator[Table]:
+        for question in asked:
+            size, rows, done = source.record("size", question).get(table), 0, 0
+            for part in exporting.parts(source, table, question):
+                yield part
+                rows += length(part)
+                reached = np.nanmax(part["step"], initial=0) if "step" in part else 0
+                share = int(
+                    _BAR * min(rows / size if size else reached / (last_steps[question.session] + 1), 1)
+                )
+                advance(max(share - done, 0))
+                done = max(done, share)
+            advance(_BAR - done)
+
+    is_mixed = output == "-" and sys.stdout.isatty()
+    with (
+        _writing(output, store) as file,
+        click.progressbar(
+            length=_BAR * len(asked) or 1, file=sys.stderr, hidden=is_mixed or not sys.stderr.isatty()
+        ) as bar,
+    ):
+        for text in write(exporting.columns_of(table), parts(bar.update)):
+            file.write(text.encode())
+
+
+@click.command()
+@click.argument("session", required=False)
+@store_option
+@click.option("-o", "--output", default="report.html", show_default=True, type=click.Path(dir_okay=False))
+@click.option("--worker", help="By default, the first.")
+@click.option(
+    "--language", type=click.Choice(["en", "de", "ja", "ko", "ru", "zh"]), default="en", show_default=True
+)
+def report(session: str | None, store: str | None, output: str, worker: str | None, language: str) -> None:
+    """Write a session's verdict and charts (default: the latest) to one HTML file that needs no server."""
+    from dashtrain.web.report import render_report
+
+    page = render_report(
+        store_path(store), _latest(store) if session is None else session, worker=worker, language=language
+    )
+    with _writing(output, store) as file:
+        file.write(page.encode())
+    click.echo(f"Wrote {output}. It holds the session's config and its host's name.", err=True)
+
+
+def _latest(store: str | None) -> str:
+    if not len(ids := read(store).sessions()["id"]):
+        raise NotFound(f"{locate(store)} holds no session yet.")
+    return str(ids[-1])
+
+
+@contextmanager
+def _writing(output: str, store: str | None) -> Iterator[BinaryIO]:
+    """A file is replaced only once the new one is whole."""
+    if output == "-":
+        yield sys.stdout.buffer
+        return
+    target = Path(output).expanduser().resolve()
+    if target == locate(store):
+        raise ArgumentError(f"{output} is the store itself. Choose another name.")
+    partial = (
+        target.with_name(f"{target.name}.partial") if target.is_file() or not target.exists() else target
+    )
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(target)
+    except OSError as error:
+        raise DashtrainError(
+            f"{output} cannot be written: {error.strerror}. Choose another place."
+        ) from error
+    finally:
+        if partial != target and partial.exists():
+            partial.unlink()

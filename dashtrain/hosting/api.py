@@ -12,14 +12,19 @@ from dashtrain.errors import ArgumentError, NotFound
 from dashtrain.hosting.answers import as_json
 from dashtrain.hosting.ingest import Ingest
 from dashtrain.hosting.roles import needs, visitor
+from dashtrain.hosting.turns import in_turn
+from dashtrain.names import MAX_NAME_LENGTH, storable
 from dashtrain.numerals import parse_whole
 from dashtrain.reading import tables
 from dashtrain.reading.stores import RECORDS, START, Position, Question, Stores
-from dashtrain.records import MAX_STEP
+from dashtrain.records import MAX_NOTE, MAX_STEP, MAX_TAG, MAX_TAGS, Labels
 from dashtrain.rules import parse_choices
 from dashtrain.settings import Settings
 from dashtrain.store.catalog import Catalog
+from dashtrain.store.connection import editing
+from dashtrain.store.labels import write_labels
 from dashtrain.store.sessions import read_progress
+from dashtrain.store.upkeep import delete_session
 from dashtrain.transport import wire
 
 PAGE_ROWS, MAX_PAGE_ROWS = 20_000, 100_000
@@ -46,7 +51,7 @@ def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest) -> Blueprin
     def take_batch() -> Response:
         request.max_content_length = most = settings.max_batch_mb << 20
         body = request.get_data(cache=False)
-        with ingest.turn():
+        with ingest.turn(), in_turn():
             return as_json(ingest.take(wire.decode(wire.inflate(body, most))))
 
     @routes.get("/progress")
@@ -59,6 +64,35 @@ def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest) -> Blueprin
             )
         return as_json({"progress": found})
 
+    @routes.patch("/session")
+    @needs("writer")
+    def label_session() -> Response:
+        change = _change(request.get_data())
+        with catalog.open(stores.find(request.args.get("session"))) as session:
+            id, path = session.row.id, session.path
+        before = catalog.list_labels().get(id, Labels())
+        tags = (
+            before.tags
+            if change.tags is None
+            else list(dict.fromkeys(filter(None, map(str.strip, change.tags))))
+        )
+        with editing(path, create=False) as connection:
+            write_labels(
+                connection, id, change.name, Labels(before.note if change.note is None else change.note, tags)
+            )
+        return as_json({})
+
+    @routes.delete("/session")
+    @needs("admin")
+    def delete() -> Response:
+        with catalog.open(stores.find(request.args.get("session"))) as session:
+            row, path = session.row, session.path
+        if row.status == "running":
+            raise ArgumentError("This session is still running. End its job first.")
+        with editing(path, create=False) as connection:
+            delete_session(connection, row.id)
+        return as_json({})
+
     @routes.get("/<name>")
     @needs("viewer")
     def read(name: str) -> Response:
@@ -69,6 +103,27 @@ def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest) -> Blueprin
         return as_json(_page(stores, name))
 
     return routes
+
+
+class _Change(msgspec.Struct, forbid_unknown_fields=True):
+    name: str | None = None
+    note: str | None = None
+    tags: list[str] | None = None
+
+
+def _change(body: bytes) -> _Change:
+    try:
+        change = msgspec.json.decode(body, type=_Change)
+        msgspec.convert({"note": change.note or "", "tags": change.tags or []}, Labels)
+        if change.name is None or (change.name.strip() and len(change.name) <= MAX_NAME_LENGTH):
+            change.name = change.name and storable(change.name.strip())
+            return change
+    except (msgspec.DecodeError, UnicodeError):
+        pass
+    raise ArgumentError(
+        f"Send JSON with a name of 1 to {MAX_NAME_LENGTH} characters, a note of up to {MAX_NOTE:,}, or up to "
+        f"{MAX_TAGS} tags of up to {MAX_TAG}."
+    )
 
 
 def _whole(name: str, least: int = 0, most: int = MAX_STEP) -> int | None:

@@ -17,7 +17,13 @@ from dashtrain.settings import Settings
 COOKIE = "dashtrain_sign_in"
 MAX_BODY_BYTES = 8 * 2**20  # Of anything but a batch.
 
-_PAGES = ("/", "/train", "/<path:path>", "/sign-in")  # A link from elsewhere may open these.
+_PAGES = (
+    "/",
+    "/train",
+    "/<path:path>",
+    "/sign-in",
+    "/setlang/<code>",
+)  # A link from elsewhere may open these.
 _DASH_ROUTES: dict[str, Need] = {
     "/": "viewer",
     "/<path:path>": "viewer",

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,7 @@ from dashtrain.transport.wire import Receipt
 
 WAIT_SECONDS = 4.0  # For its turn, and again for the store's lock. Together less than a client waits.
 EXAMINED_WRITERS = 2048
+BATCHES_A_SECOND, LONGEST_PAUSE_SECONDS = 20, 6.0
 _CLOSING_SECONDS = 0.3
 
 
@@ -30,6 +32,7 @@ class Ingest:
         self._turn = threading.RLock()
         self._writer: StoreWriter | None = None
         self._quotas = Quotas()
+        self._heard: OrderedDict[str, float] = OrderedDict()
         self._examinations: Recent[Examination] = Recent(EXAMINED_WRITERS)
 
     @contextmanager
@@ -59,7 +62,16 @@ class Ingest:
                     "The server failed on this batch. Its log says why; please report it."
                 ) from error
             findings = self._examine(writer.open(), batch) if sequence == batch.sequence else None
-        return Receipt(sequence, time.time(), findings)
+            return Receipt(sequence, time.time(), findings, self._pause(batch.origin.writer))
+
+    def _pause(self, writer: str) -> float:
+        """A batch costs about the same whatever it holds, so many writers are asked for fewer."""
+        now = time.monotonic()
+        self._heard[writer] = now
+        self._heard.move_to_end(writer)
+        while next(iter(self._heard.values())) < now - 2 * LONGEST_PAUSE_SECONDS:
+            self._heard.popitem(last=False)
+        return min(len(self._heard) / BATCHES_A_SECOND, LONGEST_PAUSE_SECONDS)
 
     def close(self) -> None:
         with self._turn:

@@ -1,27 +1,30 @@
 """The tokens and sign-ins of a server. They live in its first store."""
 
-from collections.abc import Callable
-from pathlib import Path
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from dashtrain.errors import StoreMissing
 from dashtrain.store import tokens
 from dashtrain.store.catalog import Catalog
-from dashtrain.store.connection import Connection, editing, reading
+from dashtrain.store.connection import Connection, editing, explained
 from dashtrain.store.tokens import Token
+from dashtrain.store.writing import StoreWriter
 
 
 class Keys:
     """Each question goes to the store, so a token that is revoked stops working at once."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._accepted: dict[Path, int] = {}
+        self._catalog, self._lock = catalog, threading.RLock()
+        self._store: StoreWriter | None = None  # Kept open: opening takes a hundred times a look-up.
 
     def by_token(self, secret: str) -> Token | None:
-        return self._find(tokens.find_token, secret)
+        with self._connection() as connection:
+            return tokens.find_token(connection, secret)
 
     def by_cookie(self, secret: str) -> Token | None:
-        return self._find(tokens.find_sign_in, secret)
+        with self._connection() as connection:
+            return tokens.find_sign_in(connection, secret)
 
     def sign_in(self, token: Token) -> str:
         with editing(self._catalog.first) as connection:
@@ -38,9 +41,16 @@ class Keys:
                 return None
             return tokens.create_token(connection, "first admin", "admin")
 
-    def _find(self, find: Callable[[Connection, str], Token | None], secret: str) -> Token | None:
-        try:
-            with reading(self._catalog.first, self._accepted) as connection:
-                return find(connection, secret)
-        except StoreMissing:
-            return None
+    def close(self) -> None:
+        with self._lock:
+            if self._store:
+                self._store.close()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        with self._lock:
+            if self._store is None or self._store.place != self._catalog.first:
+                self.close()
+                self._store = StoreWriter(self._catalog.first)
+            with explained(self._store.place):
+                yield self._store.open()

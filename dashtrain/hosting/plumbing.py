@@ -37,11 +37,11 @@ def install(
     def policy() -> str:
         # Plotly and Cytoscape place their parts by inline styles.
         return (
-            f"default-src 'self'; script-src 'self' {' '.join(script_hashes())}; style-src 'self' "
-            "'unsafe-inline'; "
-            "img-src 'self' data: blob:; object-src 'none'; base-uri 'none'; form-action 'self'; "
-            "frame-ancestors 'self'"
-        )
+            f"default-src 'self'; script-src 'self' {' '.join(script_hashes())}; "
+            "style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; object-src 'none'; "
+            "base-uri 'none'; "
+            f"form-action 'self'; frame-ancestors 'self' {settings.frame_ancestors.replace(',', ' ')}"
+        ).strip()
 
     @server.get("/healthz")
     @needs("nobody")

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import flask
 
+from dashtrain.settings import Settings
 from dashtrain.store.tokens import ROLES, Role
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,6 +34,11 @@ def needs(need: Need) -> Callable[[F], F]:
 def need_of(function: object) -> Need:
     need: Need = getattr(function, "dashtrain_needs", "admin")
     return need
+
+
+def may(need: Role, settings: Settings) -> bool:
+    """Whether the one who asks may make this kind of change."""
+    return not settings.read_only and (asker := visitor()) is not None and asker.may(need)
 
 
 def visitor() -> Visitor | None:

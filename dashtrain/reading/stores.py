@@ -4,26 +4,29 @@ A table comes in parts. Each has the position of the next, which stays good whil
 """
 
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
+from dashtrain.analysis.configs import flat
 from dashtrain.diagnosis.verdicts import Verdicts
 from dashtrain.diagnosis.wording import as_rows
 from dashtrain.errors import ArgumentError, NotFound
 from dashtrain.names import natural_key, storable
 from dashtrain.reading import tables
 from dashtrain.reading.tables import COLUMNS, Table, objects
-from dashtrain.records import KINDS, MAX_STEP, Kind, TableKind
+from dashtrain.records import KINDS, MAX_STEP, Kind, Labels, TableKind
 from dashtrain.rules import Choices
 from dashtrain.store.catalog import Catalog, SessionData
 from dashtrain.store.timings import read_spans
 from dashtrain.store.worker_data import WorkerData
 
-RECORDS = ("info", "graph", "histogram")
+RECORDS = ("info", "graph", "histogram", "size")
+OF_A_WORKER = ("scalars", "system", "reports", "tensors", "histograms", "learning_rates", "config")
 PART_ROWS = 50_000
 
 Position: TypeAlias = tuple[str, int]  # A series and a step in it, a step, or a count of rows or workers.
@@ -39,6 +42,7 @@ class Question(msgspec.Struct, frozen=True):
     kind: str | None = None
     step: int | None = None
     rules: Choices = {}
+    whole: bool | None = None  # Whether shards are merged. By default, if no worker is named.
 
 
 class Stores:
@@ -57,10 +61,12 @@ class Stores:
     def parts(self, table: str, question: Question, start: Position = START, rows: int = PART_ROWS) -> Parts:
         """A part has at most `rows` rows, but holds a report's tensors or a worker's spans whole."""
         if table == "sessions":
-            yield from _counted(table, self._catalog.list_sessions(), start, rows)
+            labels = self._catalog.list_labels()
+            listed = [(*row, *astuple(labels.get(row.id, Labels()))) for row in self._catalog.list_sessions()]
+            yield from _counted(table, listed, start, rows)
             return
         with self._session(question.session) as session:
-            if table in ("workers", "findings"):
+            if table in ("workers", "findings", "config"):
                 yield from _counted(table, _listed(table, session, question), start, rows)
             elif table == "spans":
                 yield from _spans(session, start)
@@ -68,9 +74,10 @@ class Stores:
                 yield from _points(table, _worker(session, question), question.name, start, rows)
             elif table == "reports":
                 yield from _reports(_worker(session, question), start, rows)
+            elif table == "histograms":
+                yield from _histograms(_worker(session, question), _kinds(question), start)
             else:
-                kinds = KINDS if question.kind is None else [_checked_kind(question.kind)]
-                chosen: Sequence[TableKind] = kinds if table == "tensors" else ["learning_rates"]
+                chosen: Sequence[TableKind] = _kinds(question) if table == "tensors" else ["learning_rates"]
                 yield from _tensors(table, _worker(session, question), chosen, start)
 
     def record(self, record: str, question: Question) -> Any:
@@ -79,6 +86,8 @@ class Stores:
             data = _worker(session, question)
             if record == "info":
                 return {part: data.read_facts(part) for part in ("config", "model", "hardware", "software")}
+            if record == "size":
+                return {"scalars": data.count_points("scalar"), "system": data.count_points("system")}
             if record == "graph":
                 return msgspec.to_builtins(data.read_graph())
             found = data.read_histogram(_checked_kind(question.kind), question.name or "", question.step)
@@ -96,12 +105,8 @@ class Stores:
             raise ArgumentError("Say which session, by its id or its name: ?session=.")
         if self._catalog.has(session):
             return session
-        named = [row.id for row in self._catalog.list_sessions() if row.name == session]
-        if len(named) > 1:
-            raise NotFound(f"{len(named)} sessions are named {session!r}. Use an id: {named[-10:]}.")
-        if not named:
-            raise NotFound(f"There is no session {session!r}. See sessions(), or `dashtrain list`.")
-        return named[0]
+        rows = self._catalog.list_sessions()
+        return find_among(session, [row.id for row in rows], [row.name for row in rows])
 
     @contextmanager
     def _session(self, session: str | None) -> Iterator[SessionData]:
@@ -109,8 +114,22 @@ class Stores:
             yield found
 
 
+def find_among(session: str, ids: Iterable[str], names: Iterable[str]) -> str:
+    by_id = dict(zip(ids, names, strict=True))
+    named = [session] if session in by_id else [id for id, name in by_id.items() if name == session]
+    if len(named) > 1:
+        raise NotFound(f"{len(named)} sessions are named {session!r}. Use an id: {named[-10:]}.")
+    if not named:
+        raise NotFound(f"There is no session {session!r}. See sessions(), or `dashtrain list`.")
+    return named[0]
+
+
 def _worker(session: SessionData, question: Question) -> WorkerData:
-    return session.worker(question.worker, question.attempt, whole=question.worker is None)
+    return session.worker(question.worker, question.attempt, whole=question.whole or question.worker is None)
+
+
+def _kinds(question: Question) -> Sequence[Kind]:
+    return KINDS if question.kind is None else [_checked_kind(question.kind)]
 
 
 def _checked_kind(kind: str | None) -> Kind:
@@ -125,6 +144,8 @@ def _counted(table: str, found: Sequence[Sequence[Any]], start: Position, rows: 
 
 
 def _listed(table: str, session: SessionData, question: Question) -> list[Sequence[Any]]:
+    if table == "config":
+        return list(flat(_worker(session, question).read_facts("config")).items())
     if table == "findings":
         return [list(row.values()) for row in as_rows(Verdicts(question.rules).of_session(session))]
     return [
@@ -159,6 +180,16 @@ def _reports(data: WorkerData, start: Position, rows: int) -> Parts:
         start = "", found[-1][0] + 1
         decoded = [(*row, None if text is None else json.loads(text), kind) for *row, text, kind in found]
         yield tables.from_rows("reports", decoded), start
+
+
+def _histograms(data: WorkerData, kinds: Sequence[Kind], start: Position) -> Parts:
+    for step in data.list_steps(kinds, within=(start[1], MAX_STEP)).tolist():
+        found = [
+            (step, kind, name, bins.low, bins.high, bins.counts.tolist())
+            for kind in kinds
+            for name, bins in data.read_histograms(kind, step).items()
+        ]
+        yield tables.from_rows("histograms", found), ("", step + 1)
 
 
 def _tensors(table: str, data: WorkerData, kinds: Sequence[TableKind], start: Position) -> Parts:

@@ -13,7 +13,7 @@ from dashtrain.store.worker_data import REPORT_COLUMNS
 Table: TypeAlias = dict[str, NDArray[Any]]
 
 COLUMNS: dict[str, tuple[str, ...]] = {
-    "sessions": SessionRow._fields,
+    "sessions": (*SessionRow._fields, "note", "tags"),
     "workers": ("worker", "index", "host", "process", "status", "attempt", "dropped"),
     "scalars": ("name", "step", "time", "value"),
     "system": ("time", "name", "value"),
@@ -22,6 +22,8 @@ COLUMNS: dict[str, tuple[str, ...]] = {
         *("step", "kind", "name", "layer", "count", "mean", "stdev", "mean_magnitude", "min", "max", "zeros"),
         *("nonfinite", "batch_stdev", "dead", "saturated", "sampled", "sharded", "ratio"),
     ),
+    "histograms": ("step", "kind", "name", "low", "high", "counts"),
+    "config": ("key", "setting"),
     "learning_rates": ("step", "name", "value"),
     "spans": ("worker", "name", "step", "start", "duration", "examples"),
     "findings": FINDING_COLUMNS,
@@ -29,6 +31,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
 # The columns that are not floats. A whole-number column with an absent value stays float, to hold its NaN.
 _OBJECTS = {"id", "name", "project", "status", "worker", "host", "kind", "layer", "metadata", "metadata_type"}
 _OBJECTS |= {"rule", "severity", "layers", "evidence", "message", "advice", "cause"}
+_OBJECTS |= {"note", "tags", "counts", "key", "setting"}
 _FLAGS = {"skipped", "sampled", "sharded"}
 _WHOLE = {"step", "last_step", "workers", "index", "process", "attempt", "dropped", "examples"}
 _WHOLE |= {"count", "zeros", "nonfinite"}

@@ -15,12 +15,14 @@ from dashtrain.recording.faults import Faults
 from dashtrain.recording.system import SystemProbe
 from dashtrain.recording.timeline import Timeline
 from dashtrain.records import Batch, Origin, Points, Record, Status
+from dashtrain.transport.client import ServerWriter
 
 COMMIT_SECONDS, SERVER_COMMIT_SECONDS = 0.4, 0.9
 HEARTBEAT_SECONDS = 2.0
 WAIT_SECONDS = 30.0  # The longest that `flush` and `finish` wait.
 MAX_QUEUED = 1_000_000  # In values, of about 160 bytes each.
 _BATCH_SIZE = 50_000
+_LONGEST_PERIOD_SECONDS = 6.0  # Well within the time after which a worker counts as lost.
 _MAX_GUESTS = 100_000
 
 # A name, a step, a time, a number, and whether it is averaged with the step's other values of that name.
@@ -115,7 +117,6 @@ class Writer:
 
     def _run(self) -> None:
         request: queue.SimpleQueue[bool] | Status | None = None
-        period = SERVER_COMMIT_SECONDS if self.delivery.is_remote else COMMIT_SECONDS
         while True:
             began, worked, taken = time.monotonic(), time.thread_time(), self._deferred_out
             with self._faults.guard("writing"):
@@ -129,12 +130,20 @@ class Writer:
             if isinstance(request, str):
                 break
             try:
-                request = self._requests.get(timeout=max(began + period - time.monotonic(), 0.01))
+                request = self._requests.get(timeout=max(began + self._period() - time.monotonic(), 0.01))
             except queue.Empty:
                 request = None
         with self._faults.guard("closing the store"):
             self._probe.close()
             self.delivery.close()
+
+    def _period(self) -> float:
+        store = self.delivery.store
+        if not isinstance(store, ServerWriter):
+            return COMMIT_SECONDS
+        return max(
+            SERVER_COMMIT_SECONDS, 0 if self.delivery.waiting else min(store.pause, _LONGEST_PERIOD_SECONDS)
+        )
 
     def _send_queued(self, status: Status, *, urgent: bool) -> None:
         """Send what is queued now. If `urgent`, also wait out a short lock."""

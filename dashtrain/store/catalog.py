@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from dashtrain.errors import NotFound, StoreError, StoreMissing
 from dashtrain.names import natural_key, storable
-from dashtrain.store import diagnoses, sessions
+from dashtrain.records import Labels
+from dashtrain.store import diagnoses, labels, sessions
 from dashtrain.store.connection import Connection, reading
 from dashtrain.store.histories import RowCache
 from dashtrain.store.sessions import Pulse, Revisions, SessionRow, WorkerRow
@@ -49,6 +50,7 @@ class SessionData:
     workers: dict[int, WorkerRow]  # By index, in order.
     identity: Hashable  # Differs for a session of the same id in another store, or in a file made anew.
     cache: RowCache
+    path: Path
 
     def read_revisions(self) -> Revisions:
         return sessions.read_revisions(self.connection, self.row.id)
@@ -115,8 +117,18 @@ class Catalog:
 
     def list_headlines(self) -> dict[str, tuple[int, str]]:
         """By session, the rank and rule of the gravest finding that its job has noted, if above `info`."""
-        found, _ = self._ask_each(diagnoses.list_headlines)
-        return {session: headline for each in reversed(found) for session, headline in each.items()}
+        return self._by_session(diagnoses.list_headlines)
+
+    def list_labels(self) -> dict[str, Labels]:
+        return self._by_session(labels.list_labels)
+
+    def list_digests(self) -> dict[str, labels.Digest]:
+        return self._by_session(labels.list_digests)
+
+    def _by_session(self, ask: Callable[[Connection], dict[str, T]]) -> dict[str, T]:
+        return {
+            session: value for each in reversed(self._ask_each(ask)[0]) for session, value in each.items()
+        }
 
     def stamp(self) -> Hashable | None:
         """Equal stamps mean that no store has changed, and it takes no connection. None if it cannot tell."""
@@ -161,7 +173,7 @@ class Catalog:
 
     def _session(self, path: Path, connection: Connection, row: SessionRow) -> SessionData:
         workers = self._indexed(row.id, sessions.list_workers(connection, row.id))
-        return SessionData(connection, row, workers, (path, row.id, row.started), self._rows)
+        return SessionData(connection, row, workers, (path, row.id, row.started), self._rows, path)
 
     def _ask_each(self, ask: Callable[[Connection], T]) -> tuple[list[T], list[StoreError]]:
         answers, problems = [], []

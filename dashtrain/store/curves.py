@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dashtrain.records import MAX_STEP, Floats, Integers
 from dashtrain.store import buckets
@@ -13,7 +16,7 @@ StepRange = tuple[int, int]
 ALL_STEPS: StepRange = (0, MAX_STEP)
 
 # The columns of a bucket. A single point is a bucket of one.
-_STEP, _LOW, _LOW_STEP, _HIGH, _HIGH_STEP, _NONFINITE_STEP = range(6)
+_STEP, _LOW, _LOW_STEP, _HIGH, _HIGH_STEP, _NONFINITE_STEP, _FINITE, _TOTAL = range(8)
 
 
 def _no_steps() -> Integers:
@@ -24,6 +27,16 @@ def _no_values() -> Floats:
     return np.zeros(0)
 
 
+class Means(NamedTuple):
+    """Of the finite values in each bucket."""
+
+    firsts: Integers
+    lasts: Integers
+    values: Floats
+    counts: Integers
+    broken: NDArray[np.bool_]  # Whether it also holds a value that is not finite.
+
+
 @dataclass(frozen=True)
 class Curve:
     """Real points in step order. A bucket gives its least, its greatest and its first non-finite value."""
@@ -31,6 +44,13 @@ class Curve:
     steps: Integers = field(default_factory=_no_steps)
     values: Floats = field(default_factory=_no_values)
     reduced: bool = False
+    buckets: Means | None = None
+
+    @property
+    def means(self) -> Means:
+        """Where there are no buckets, each point is one."""
+        finite = np.isfinite(self.values)
+        return self.buckets or Means(self.steps, self.steps, self.values, finite.astype(np.int64), ~finite)
 
 
 def read_curve(
@@ -50,15 +70,16 @@ def read_curve(
         return Curve()
     series, finest, rolled_to, first, last = found
 
-    few = _read_points(connection, series, first, last, limit=2 * buckets_wanted + 1)
-    if len(few) <= 2 * buckets_wanted:
+    further = "SELECT 1 FROM _points WHERE series = ? AND step BETWEEN ? AND ? LIMIT 1 OFFSET ?"
+    if not connection.execute(further, (series, first, last, 2 * buckets_wanted)).fetchone():
+        few = _read_points(connection, series, first, last)
         return Curve(few[:, 0].astype(np.int64), few[:, 1])
 
     # Neighbours outside the range may be far away, so they do not decide the buckets' width.
     start, end = max(first, within[0]), min(last, within[1])
     shift = bucket_shift(start, end, buckets_wanted)
     start, end = start >> shift << shift, ((end >> shift) + 1 << shift) - 1
-    rows = np.zeros((0, 6))
+    rows = np.zeros((0, 8))
     if finest is not None and shift >= finest:
         level = min((shift - finest) // buckets.LEVEL_SHIFT, buckets.LEVELS - 1)
         rows = _read_buckets(connection, series, finest + level * buckets.LEVEL_SHIFT, start, end)
@@ -71,7 +92,19 @@ def read_curve(
         values[np.searchsorted(steps, rows[known, step])] = rows[known, value]
     others = np.isnan(values)  # The two ends, and the non-finite values.
     values[others] = read_values_at(connection, series, steps[others])
-    return Curve(steps, values, reduced=True)
+    return Curve(steps, values, reduced=True, buckets=_means(rows, shift, first, last) if len(rows) else None)
+
+
+def _means(rows: Floats, shift: int, first: int, last: int) -> Means:
+    keys = rows[:, _STEP].astype(np.int64) >> shift
+    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    with np.errstate(all="ignore"):
+        counts, totals = (np.add.reduceat(rows[:, column], starts) for column in (_FINITE, _TOTAL))
+        values = totals / counts
+    broken = np.logical_or.reduceat(~np.isnan(rows[:, _NONFINITE_STEP]), starts) | ~np.isfinite(values)
+    firsts = keys[starts] << shift
+    lasts = np.minimum(firsts + (1 << shift) - 1, last)
+    return Means(np.maximum(firsts, first), lasts, values, counts.astype(np.int64), broken)
 
 
 def reduce_points(steps: Integers, values: Floats, buckets_wanted: int) -> Curve:
@@ -101,28 +134,28 @@ def read_values_at(connection: Connection, series: int, steps: Integers) -> Floa
     return np.array([value for (value,) in rows], np.float64)
 
 
-def _read_points(connection: Connection, series: int, first: int, last: int, limit: int = -1) -> Floats:
+def _read_points(connection: Connection, series: int, first: int, last: int) -> Floats:
     rows = connection.execute(
-        "SELECT step, value FROM _points WHERE series = ? AND step BETWEEN ? AND ? ORDER BY step LIMIT ?",
-        (series, first, last, limit),
+        "SELECT step, value FROM _points WHERE series = ? AND step BETWEEN ? AND ? ORDER BY step",
+        (series, first, last),
     )
-    return np.array(rows.fetchall(), np.float64).reshape(-1, 2)
+    return np.array([*chain.from_iterable(rows)], np.float64).reshape(-1, 2)
 
 
 def _read_buckets(connection: Connection, series: int, shift: int, first: int, last: int) -> Floats:
     rows = connection.execute(
-        """SELECT bucket << shift, low, low_step, high, high_step, nonfinite_step
+        """SELECT bucket << shift, low, low_step, high, high_step, nonfinite_step, finite, total
            FROM _buckets WHERE series = ? AND shift = ? AND bucket BETWEEN ? AND ? ORDER BY bucket""",
         (series, shift, first >> shift, last >> shift),
     )
-    return np.array(rows.fetchall(), np.float64).reshape(-1, 6)
+    return np.array(rows.fetchall(), np.float64).reshape(-1, 8)
 
 
 def _as_buckets(points: Floats) -> Floats:
     steps, finite = points[:, 0], np.isfinite(points[:, 1])
     values = np.where(finite, points[:, 1], math.nan)
     good, bad = np.where(finite, steps, math.nan), np.where(finite, math.nan, steps)
-    return np.column_stack([steps, values, good, values, good, bad])
+    return np.column_stack([steps, values, good, values, good, bad, finite, np.nan_to_num(values)])
 
 
 def _notable_steps(rows: Floats, shift: int) -> Floats:

@@ -46,6 +46,7 @@ class Pulse(NamedTuple):
     alive: int
     unended: int
     headlines: str | None
+    facts: int | None  # Rises when a session is renamed, among other things.
 
 
 class Progress(NamedTuple):
@@ -72,7 +73,8 @@ def read_pulse(connection: Connection) -> Pulse:
         f"""SELECT max(started), key, (SELECT count(*) FROM _attempts),
                (SELECT count(*) FROM _attempts WHERE status = 'running' AND heartbeat >= {NOW} - ?),
                (SELECT count(*) FROM _attempts WHERE status = 'running'),
-               (SELECT group_concat(worker || rule || rank) FROM _diagnoses WHERE rank)
+               (SELECT group_concat(worker || rule || rank) FROM _diagnoses WHERE rank),
+               (SELECT max(rowid) FROM _facts)
            FROM _sessions""",
         (LOST_AFTER_SECONDS,),
     )

@@ -19,6 +19,7 @@ from dashtrain.records import (
     TableKind,
     unpack_cells,
     unpack_histogram,
+    unpack_histograms,
 )
 from dashtrain.store import curves, diagnoses, histories
 from dashtrain.store.connection import Connection
@@ -168,6 +169,24 @@ class WorkerData:
     def read_values_at(self, family: str, name: str, steps: Integers) -> Floats:
         return curves.read_values_at(self._connection, self._series(family, name), steps)
 
+    def read_step_times(self, scalar: str, within: StepRange) -> tuple[Integers, Floats]:
+        """When some steps of a range were logged: those of this scalar, else of any, else of reports."""
+        names = self.list_series("scalar")
+        name = scalar if scalar in names or not names else names[0]
+        rows = self._query(
+            """SELECT step, (epoch + micros) / 1e6 FROM _points JOIN _workers w ON w.id = :worker
+               WHERE series = :series AND step IN (SELECT value FROM json_each(:steps)) ORDER BY step""",
+            series=self._series("scalar", name),
+            steps=str(self.read_curve("scalar", name, buckets=128, within=within).steps.tolist()),
+        ).fetchall()
+        rows = rows or self.read_reports(["step", "time"])
+        found = np.array([*rows[:-1][:: len(rows) // 512 + 1], *rows[-1:]]).reshape(-1, 2)
+        return found[:, 0].astype(np.int64), found[:, 1]
+
+    def count_points(self, family: str) -> int:
+        among = "series IN (SELECT id FROM _series WHERE worker = :worker AND family = :family)"
+        return int(self._query(f"SELECT count(*) FROM _points WHERE {among}", family=family).fetchone()[0])
+
     def _series(self, family: str, name: str) -> int:
         query = "SELECT id FROM _series WHERE worker = :worker AND family = :family AND name = :name"
         row = self._query(query, family=family, name=name).fetchone()
@@ -285,6 +304,17 @@ class WorkerData:
         self, kind: TableKind, columns: Sequence[str], steps: Integers, keep: TensorFilter | None = None
     ) -> History:
         return histories.read_history_at(self._connection, self._holder(kind), kind, columns, steps, keep)
+
+    def read_histograms(self, kind: TableKind, step: int) -> dict[str, Bins]:
+        found = self._query(
+            f"""SELECT layout, packed FROM _tables JOIN _histograms ON table_id = id
+                WHERE worker = :worker AND kind = :kind AND step = :step AND {self._in_view}""",
+            kind=kind,
+            step=step,
+        ).fetchone()
+        names = self._layouts.read(found[0]).names if found else ()
+        pairs = zip(names, unpack_histograms(found[1], len(names)) if found else (), strict=True)
+        return {name: bins for name, bins in pairs if bins}
 
     def read_histogram(self, kind: TableKind, name: str, step: int | None = None) -> tuple[int, Bins] | None:
         """The histogram of that step, or the latest that the tensor has, with its step."""

@@ -15,6 +15,7 @@ from dashtrain.records import (
     Batch,
     Facts,
     Graph,
+    Labels,
     Points,
     Report,
     Section,
@@ -75,6 +76,7 @@ _FORMS: dict[Section, Any] = {
     "hardware": _Described,
     "software": _Described,
     "graph": Graph,
+    "labels": Labels,
     "absent": dict[str, str],
     "rules": dict[str, Annotated[float, msgspec.Meta(gt=0)] | None],
     "replicas": dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]],
@@ -122,10 +124,9 @@ def _wholes(values: Iterable[int | None]) -> None:
     _require(min(known) >= 0 and max(known) <= MAX_STEP, f"steps and counts must be from 0 to {MAX_STEP}")
 
 
-def _times(values: Any, most: float = _LATEST_TIME, least: float = -_LATEST_TIME) -> None:
-    values = np.asarray(values)
+def _times(values: Iterable[float], most: float = _LATEST_TIME, least: float = -_LATEST_TIME) -> None:
     _require(
-        ((values >= least) & (values <= most)).all(), f"times must be from {least:g} to {most:g} seconds"
+        all(least <= each <= most for each in values), f"times must be from {least:g} to {most:g} seconds"
     )
 
 
@@ -245,8 +246,8 @@ def _spans(record: Spans) -> None:
     _require(
         ((spans["examples"] >= -1) & (spans["examples"] < 2**40)).all(), "an example count is out of range"
     )
-    _times(spans["start"])
-    _times([spans["duration"], spans["own"]], _LONGEST_SECONDS, 0)
+    _times(spans["start"].tolist())
+    _times([*spans["duration"].tolist(), *spans["own"].tolist()], _LONGEST_SECONDS, 0)
 
 
 def _summary(record: SpanSummary) -> None:
@@ -267,4 +268,8 @@ def _summary(record: SpanSummary) -> None:
             ).all(),
             "a bin is out of range",
         )
-        _times([entries["seconds"], entries["own"], entries["longest"]], _LONGEST_SECONDS**2, 0)
+        _times(
+            [each for field in ("seconds", "own", "longest") for each in entries[field].tolist()],
+            _LONGEST_SECONDS**2,
+            0,
+        )

@@ -124,6 +124,7 @@ class ServerWriter:
         self.place = address
         self.clock_offset = 0.0  # From this machine's clock to the server's.
         self.findings: list[Finding] | None = None  # The latest that the server told of.
+        self.pause = 0.0
         self._client = Client(address)
 
     def prepare(self) -> None:
@@ -134,6 +135,7 @@ class ServerWriter:
         """Returns after the commit, with the last sequence number that is stored."""
         receipt = self._receipt(wire.encode(batch))
         self.findings = self.findings if receipt.findings is None else receipt.findings
+        self.pause = receipt.pause
         return receipt.sequence
 
     def read_progress(

@@ -20,6 +20,7 @@ class Receipt(msgspec.Struct):
     sequence: int  # The last that the server has from this writer.
     time: float
     findings: list[Finding] | None = None  # If the server has just looked.
+    pause: float = 0.0  # The seconds that a busy server would like between batches.
 
 
 class _Version(msgspec.Struct):

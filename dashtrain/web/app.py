@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import flask
 from dash import Dash
@@ -19,11 +20,13 @@ from dashtrain.settings import Settings, StorePath, store_path
 from dashtrain.store.catalog import Catalog
 from dashtrain.web import frame
 from dashtrain.web.context import Context
+from dashtrain.web.downloads import download_routes
+from dashtrain.web.i18n import language
 from dashtrain.web.routes import train_routes
 from dashtrain.web.sign_in import sign_in_routes
 
 _INDEX = """<!DOCTYPE html>
-<html lang="en">
+<html lang="LANGUAGE">
 <head>{%metas%}<title>{%title%}</title><link rel="icon" href="ICON">{%css%}</head>
 <body>{%app_entry%}<footer>{%config%}{%scripts%}{%renderer%}</footer></body>
 </html>"""
@@ -34,7 +37,7 @@ class Dashboard(Dash):
 
     def __init__(self, stores: list[Path], settings: Settings) -> None:
         self._catalog = Catalog(stores)
-        context = Context(
+        self._context = context = Context(
             self._catalog,
             settings,
             self.get_relative_path,
@@ -50,11 +53,12 @@ class Dashboard(Dash):
         server.register_blueprint(train_routes(context))  # Before Dash's own, so that `/` is ours.
         server.register_blueprint(api_routes(self._catalog, settings, self._ingest))
         server.register_blueprint(sign_in_routes(settings, self._keys))
+        server.register_blueprint(download_routes(self._catalog))
         plumbing.install(server, settings, self._catalog, self.csp_hashes)
         super().__init__(
             "dashtrain",
             server=server,  # type: ignore[arg-type]
-            assets_folder=str(_assets_folder()),
+            assets_folder=str(assets_folder()),
             routes_pathname_prefix="/",
             requests_pathname_prefix=settings.url_prefix,
             title="dashtrain",
@@ -65,6 +69,9 @@ class Dashboard(Dash):
         self.index_string = _INDEX.replace("ICON", self.get_asset_url("icons/logo.svg"))
         self.layout = lambda: frame.layout(context)
         frame.register(self, context)
+
+    def interpolate_index(self, *parts: Any, **named: Any) -> str:
+        return str(super().interpolate_index(*parts, **named)).replace("LANGUAGE", language(), 1)
 
     def attach(self, store: StorePath) -> None:
         """Serve this store too, from now on. It need not exist yet."""
@@ -86,7 +93,7 @@ def create_app(
     return Dashboard([store_path(store) for store in given], settings or Settings())
 
 
-def _assets_folder() -> Path:
+def assets_folder() -> Path:
     """Inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "assets" if (package / "assets").is_dir() else package.parent / "assets"

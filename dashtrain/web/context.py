@@ -1,6 +1,7 @@
 """What pages are given: the app's own state, and the session that a view points to."""
 
 import logging
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from dashtrain.recent import Recent
 from dashtrain.settings import Settings
 from dashtrain.store.catalog import Catalog, SessionData, Survey
 from dashtrain.store.worker_data import WorkerData
-from dashtrain.web.i18n import _, language
-from dashtrain.web.polling import encoded
+from dashtrain.web.i18n import _
+from dashtrain.web.polling import encoded, reader_key
 from dashtrain.web.view import View
 
 K = TypeVar("K")
+
+LEISURE_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,26 @@ class Subject:
 
     def of_reports(self, name: str, also: object, render: Callable[[], dict[K, Any]]) -> dict[K, Any]:
         """Parts that change only with the view, the reports and `also`. A new loss does not redraw them."""
-        key = name, self.session.identity, self.data.worker.key, repr(self.view), language()
-        state = self.session.read_revisions().reports, repr(also)
+        return self._kept(name, (self.session.read_revisions().reports, repr(also)), render)
+
+    def at_leisure(self, name: str, render: Callable[[], dict[K, Any]]) -> dict[K, Any]:
+        """Parts that are costly and not urgent.
+
+        While the job keeps writing, they are redrawn every few seconds.
+        """
+        turn = int(time.time() + hash(self.session.row.id) % 100 / 10) // LEISURE_SECONDS
+        return self._kept(
+            name, turn if self.is_busy else (self.session.read_revisions(), repr(self.findings)), render
+        )
+
+    @property
+    def is_busy(self) -> bool:
+        return (
+            self.session.row.status == "running" and time.time() - self.session.row.updated < LEISURE_SECONDS
+        )
+
+    def _kept(self, name: str, state: object, render: Callable[[], dict[K, Any]]) -> dict[K, Any]:
+        key = name, self.session.identity, self.data.worker.key, repr(self.view), reader_key()
         kept = self.context.rendered.get(key)
         if kept is None or kept[0] != state:
             texts = {slot: encoded(part) for slot, part in render().items()}

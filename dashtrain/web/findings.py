@@ -6,8 +6,9 @@ from dash import dcc, html
 
 from dashtrain.diagnosis.findings import Finding
 from dashtrain.diagnosis.wording import describe, titles
+from dashtrain.rules import parse_choices
 from dashtrain.web import formats, widgets
-from dashtrain.web.context import Subject
+from dashtrain.web.context import Context, Subject
 from dashtrain.web.i18n import _, ngettext
 
 MOST_SHOWN = 3
@@ -41,6 +42,16 @@ def listed(subject: Subject, found: list[Finding], *, linked: bool = True) -> li
             html.Details([html.Summary(more), html.Div(rest, className="notices")], className="more"),
         ]
     return notices
+
+
+def headlines(context: Context) -> dict[str, tuple[int, str]]:
+    """By session, the rank and title of the gravest finding that its job has noted, unless it is muted."""
+    choices, named = parse_choices(context.settings.rules), titles(_)
+    return {
+        session: (rank, named.get(rule, rule))
+        for session, (rank, rule) in context.catalog.list_headlines().items()
+        if choices.get(rule, 1) is not None
+    }
 
 
 def all_clear(text: str) -> html.P:

@@ -5,9 +5,9 @@ from datetime import datetime
 
 from dashtrain import numerals
 from dashtrain.numerals import count, number
-from dashtrain.web.i18n import _
+from dashtrain.web.i18n import _, zone
 
-__all__ = ["count", "duration", "moment", "number", "short_count", "size"]
+__all__ = ["count", "day", "duration", "moment", "number", "short_count", "size"]
 
 
 def short_count(value: int) -> str:
@@ -29,5 +29,9 @@ def duration(seconds: float) -> str:
 
 
 def moment(seconds: float) -> str:
-    """In the server's time zone, which is named."""
-    return datetime.fromtimestamp(seconds).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+    """In the viewer's time zone, which is named."""
+    return datetime.fromtimestamp(seconds, zone()).strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def day(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, zone()).strftime("%Y-%m-%d %H:%M")

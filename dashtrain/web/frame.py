@@ -1,7 +1,7 @@
 """What surrounds every page: the header with its dropdowns, the navigation rail, and the router."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import lru_cache
@@ -9,21 +9,19 @@ from typing import Any
 
 from dash import ALL, ClientsideFunction, Dash, Input, Output, State, dcc, html
 
-from dashtrain.diagnosis.wording import titles
 from dashtrain.errors import DashtrainError
 from dashtrain.hosting.roles import needs, visitor
-from dashtrain.rules import parse_choices
 from dashtrain.store.catalog import Survey
 from dashtrain.store.curves import ALL_STEPS
 from dashtrain.store.sessions import SessionRow, WorkerRow
-from dashtrain.web import formats, tables, widgets
+from dashtrain.web import findings, formats, tables, widgets
 from dashtrain.web.context import Context, subject_of
-from dashtrain.web.i18n import _, language
-from dashtrain.web.pages import help, model, overview, system, workers
-from dashtrain.web.polling import Parts, poll, poll_stores
+from dashtrain.web.i18n import LANGUAGES, _, language, zone
+from dashtrain.web.pages import compare, help, model, overview, sessions, system, workers
+from dashtrain.web.polling import Parts, poll, poll_stores, reader_key
 from dashtrain.web.view import View
 
-_POLLED = (overview.PAGE, model.PAGE, system.PAGE, workers.PAGE)
+_POLLED = (overview.PAGE, model.PAGE, system.PAGE, workers.PAGE, sessions.PAGE, compare.PAGE)
 LAYOUTS: dict[str, Callable[[View], list[Any]]] = {page.name: page.layout for page in _POLLED} | {
     "help": help.layout
 }
@@ -31,7 +29,7 @@ LAYOUTS: dict[str, Callable[[View], list[Any]]] = {page.name: page.layout for pa
 
 def layout(context: Context) -> html.Div:
     def picker(name: str, label: str) -> html.Div:
-        dropdown = dcc.Dropdown(id=name, clearable=False, placeholder=label, maxHeight=400)
+        dropdown = dcc.Dropdown(id=name, placeholder=label, **widgets.dropdown_options())
         return html.Div([html.Label(label, htmlFor=name), dropdown], className=f"picker {name}")
 
     def action(name: str, label: str, **attributes: Any) -> html.Button:
@@ -41,6 +39,23 @@ def layout(context: Context) -> html.Div:
 
     pressed: dict[str, Any] = {"aria-pressed": "false"}
     sign_out = html.Form(action("sign-out", _("Sign out")), action=context.path("/sign-out"), method="post")
+    options = [
+        html.Div(id="chart-options"),
+        html.P(_("Steps")),
+        widgets.text_filter(View({}), "steps", _("Such as 100-200")),
+    ]
+    languages = [
+        html.A(
+            name,
+            href=context.path(f"/setlang/{code}"),
+            lang=code,
+            className="item" + " current" * (code == language()),
+        )
+        for code, name in LANGUAGES.items()
+    ]
+    offline = widgets.notice(
+        "warning", _("The server cannot be reached. This page goes on by itself when it is back.")
+    )
     header = [
         html.Div([html.Span(className="logo"), html.Span("dashtrain")], className="brand"),
         picker("session", _("Session")),
@@ -49,7 +64,9 @@ def layout(context: Context) -> html.Div:
         html.Div(
             [
                 html.Div(id="zoom"),
+                widgets.menu(_("Chart options"), options, icon="charts", id="chart-menu"),
                 action("pause", _("Pause updates"), **pressed),
+                widgets.menu(_("Language"), languages, icon="language", id="language"),
                 action("theme", _("Switch theme")),
                 sign_out if (asker := visitor()) and asker.by_cookie else None,
             ],
@@ -64,7 +81,14 @@ def layout(context: Context) -> html.Div:
             *poll_stores("header"),
             html.Header(header, className="top"),
             html.Nav(id="rail", className="rail"),
-            html.Main([html.Div(id="problems", className="notices"), html.Div(id="page")]),
+            html.Main(
+                [
+                    html.Div(offline, id="offline"),
+                    html.Div(id="problems", className="notices"),
+                    html.Div(id="page"),
+                ],
+                tabIndex=0,
+            ),
         ],
         className="app",
     )
@@ -88,6 +112,8 @@ def register(app: Dash, context: Context) -> None:
             "model": _("Model"),
             "system": _("System"),
             "workers": _("Workers"),
+            "sessions": _("Sessions"),
+            "compare": _("Compare"),
             "help": _("Help"),
         }
         return [
@@ -102,7 +128,7 @@ def register(app: Dash, context: Context) -> None:
 
     # The header changes with every step, the list of sessions rarely.
     @lru_cache(maxsize=8)
-    def session_list(survey: Survey, _language: str) -> Parts:
+    def session_list(survey: Survey, _reader: Hashable) -> Parts:
         return _session_list(context, survey)
 
     @contextmanager
@@ -113,7 +139,11 @@ def register(app: Dash, context: Context) -> None:
                 found = subject.session.row, list(subject.session.workers.values()), subject.data.worker
 
         def render() -> Parts:
-            return {**session_list(survey, language()), **(_header(view, *found) if found else _NO_HEADER)}
+            return {
+                ("chart-options", "children"): _chart_options(view),
+                **session_list(survey, reader_key()),
+                **(_header(view, *found) if found else _NO_HEADER),
+            }
 
         yield (survey, found), render
 
@@ -122,7 +152,7 @@ def register(app: Dash, context: Context) -> None:
         app,
         context.stamp,
         "header",
-        [("session", "options"), ("problems", "children"), *_NO_HEADER],
+        [("chart-options", "children"), ("session", "options"), ("problems", "children"), *_NO_HEADER],
         header,
     )
     for page in _POLLED:
@@ -141,19 +171,25 @@ _NO_HEADER: Parts = {
 }
 
 
+def _chart_options(view: View) -> list[Any]:
+    axes = {"step": _("Step"), "relative": _("Time since start"), "wall": _("Time of day")}
+    weights = {"0": _("None"), "0.6": "0.6", "0.9": "0.9", "0.99": "0.99"}
+    return [
+        html.P(_("X axis")),
+        widgets.segments("x", axes, view.x_axis),
+        html.P(_("Smoothing")),
+        widgets.segments("smooth", weights, f"{view.smoothing:g}"),
+    ]
+
+
 def _session_list(context: Context, survey: Survey) -> Parts:
-    headlines, choices, named = (
-        context.catalog.list_headlines(),
-        parse_choices(context.settings.rules),
-        titles(_),
-    )
+    headlines, where = findings.headlines(context), zone()
 
     def option(row: SessionRow) -> dict[str, str]:
         name = f"{row.project} / {row.name}" if row.project else row.name
-        rank, rule = headlines.get(row.id, (0, ""))
-        if rank and choices.get(rule, 1) is not None:
-            name += f" · {'✕' if rank > 1 else '△'} {named.get(rule, rule)}"
-        label = f"{name} · {datetime.fromtimestamp(row.started):%m-%d %H:%M}"
+        if row.id in headlines:
+            name += f" · {'✕' if headlines[row.id][0] > 1 else '△'} {headlines[row.id][1]}"
+        label = f"{name} · {datetime.fromtimestamp(row.started, where):%m-%d %H:%M}"
         label += "" if row.status == "finished" else f" · {tables.status_label(row.status)}"
         return {"label": label, "value": row.id, "search": f"{label} {row.id}"}
 
@@ -167,6 +203,8 @@ def _header(view: View, session: SessionRow, workers: list[WorkerRow], worker: W
     status = [html.Span(tables.status_label(worker.status), className=f"badge {worker.status}")]
     if worker.last_step is not None:
         status.append(html.Span(_("step {step}").format(step=formats.count(worker.last_step))))
+    if view.x_axis == "wall":
+        status.append(html.Span(_("Times in {zone}").format(zone=zone()), className="hint"))
     zoom = None
     if view.zoom != ALL_STEPS:
         first, last = map(formats.count, view.zoom)

@@ -112,6 +112,22 @@ def guides() -> dict[str, Guide]:
             _("On the automatic schedule: dense at first, then within the budget."),
             _("StatsConfig(overhead=...) sets the budget. The first two seconds of reports are exempt."),
         ),
+        "overlay": Guide(
+            _("Loss by session"),
+            _("A gap between two settings counts if it is wider than that between seeds."),
+            _(
+                "Sessions whose configs differ only in a seed are drawn as one group. With one seed each, a "
+                "small gap between two curves may be chance."
+            ),
+        ),
+        "parting": Guide(
+            _("Layer against layer"),
+            _("How far each tensor's statistics differ, relative to its size. Grey is equal."),
+            _(
+                "Give two sessions the same seed, and the first row to take on colour is where they part. "
+                "Activations come before gradients and updates, in the order in which a step computes them."
+            ),
+        ),
         "timeline": Guide(
             _("Timeline"),
             _("Lanes should look alike. Beside a slow worker, the others wait in backward."),

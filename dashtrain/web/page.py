@@ -22,6 +22,7 @@ class Page:
     targets: Sequence[Target]
     render: Callable[[Subject], Parts]
     follows_system_samples: bool = False
+    about_all: bool = False  # Whether it is about the list of sessions, whichever one the header shows.
 
     def layout(self, view: View) -> list[Any]:
         return [
@@ -43,7 +44,9 @@ class Page:
         def source(view: View) -> Iterator[tuple[object, Callable[[], Parts]]]:
             with ExitStack() as stack:
                 try:
-                    subject = stack.enter_context(subject_of(context, view))
+                    subject = stack.enter_context(
+                        subject_of(context, view.without("session", "worker") if self.about_all else view)
+                    )
                 except DashtrainError as error:
                     message = _unavailable(error)
                     yield str(error), lambda: {instead: message, hidden: True}
@@ -53,8 +56,11 @@ class Page:
                     return
                 revisions, row = subject.session.read_revisions(), subject.session.row
                 news = revisions if self.follows_system_samples else revisions.training
-                state = row, news, context.verdicts.unfinished_calls
-                yield state, lambda: render(subject)
+                state = row, news, subject.is_busy, context.verdicts.unfinished_calls
+                everyone = (
+                    (context.catalog.list_sessions(), context.catalog.survey()) if self.about_all else None
+                )
+                yield (state, everyone), lambda: render(subject)
 
         poll(app, context.stamp, self.name, [*self.targets, instead, hidden], source)
 

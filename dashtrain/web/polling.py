@@ -9,15 +9,21 @@ import msgspec
 from dash import ClientsideFunction, Dash, Input, Output, State, dcc, no_update
 from dash.exceptions import PreventUpdate
 
-from dashtrain.hosting.roles import needs
+from dashtrain.hosting.roles import needs, visitor
+from dashtrain.hosting.turns import in_turn
 from dashtrain.recent import Recent
-from dashtrain.web.i18n import language
+from dashtrain.web.i18n import language, zone
 from dashtrain.web.view import View
 
 Target = tuple[str, str]  # A component's id and one of its properties.
 Parts = Mapping[Target, Any]
 # Gives something cheap that changes whenever the parts could, and the function that makes them.
 Source = Callable[[View], AbstractContextManager[tuple[object, Callable[[], Parts]]]]
+
+
+def reader_key() -> Hashable:
+    """All but the address that makes one viewer's page differ from another's."""
+    return language(), str(zone()), (asker := visitor()) and asker.role
 
 
 def poll_stores(name: str) -> list[Any]:
@@ -51,10 +57,10 @@ def poll(
     )
     @needs("viewer")
     def refresh(_poll: object, search: str | None, seen: list[int] | None) -> list[Any]:
-        stamp, asked = read_stamp(), (search, language())
+        stamp, asked = read_stamp(), (search, reader_key())
         if seen and stamp and tokens.get((stamp, asked)) == seen[0]:
             raise PreventUpdate
-        with source(View.parse(search)) as (state, render):
+        with in_turn(), source(View.parse(search)) as (state, render):
             token = zlib.crc32(ascii((state, asked)).encode())
             tokens.put((stamp, asked), token)
             if seen and seen[0] == token:

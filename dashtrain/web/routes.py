@@ -1,12 +1,11 @@
 """DL4J's `/train` routes, for the scripts that were written against its training UI."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from flask import Blueprint, Response, jsonify, redirect, request
 from werkzeug.wrappers import Response as AnyResponse
 
-from dashtrain.analysis import span_export
 from dashtrain.errors import NotFound
 from dashtrain.hosting.answers import text
 from dashtrain.hosting.roles import needs
@@ -42,18 +41,6 @@ class _Current:
             if not worker and wanted == current and self.worker in session.workers:
                 worker = session.workers[self.worker].name
             return jsonify(make(session, session.worker(worker or None)))
-
-    def stream(self, write: Callable[[SessionData], Iterator[str]], mimetype: str) -> Response:
-        """About the session in the query, else the current one."""
-        wanted = request.args.get("session") or self.session()
-        if wanted is None or not self._catalog.has(wanted):
-            raise NotFound(f"There is no session {wanted or ''!r}. Pick one from /train/sessions/all.")
-
-        def parts(session: str) -> Iterator[str]:
-            with self._catalog.open(session) as found:
-                yield from write(found)
-
-        return Response(parts(wanted), mimetype=mimetype)
 
 
 def train_routes(context: Context) -> Blueprint:
@@ -134,15 +121,5 @@ def train_routes(context: Context) -> Blueprint:
     @needs("viewer")
     def system() -> Response:
         return current.answer(payloads.NO_SYSTEM, lambda session, _: payloads.system(session, settings))
-
-    @routes.get("/train/workers/timeline.csv")
-    @needs("viewer")
-    def timeline() -> Response:
-        return current.stream(span_export.as_csv, "text/csv")
-
-    @routes.get("/train/workers/trace.json")
-    @needs("viewer")
-    def trace() -> Response:
-        return current.stream(span_export.as_trace, "application/json")
 
     return routes

@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+from waitress import wasyncore
 from waitress.server import create_server
 
 from dashtrain.errors import DashtrainError
@@ -21,9 +22,9 @@ MAX_CONNECTIONS = 2000 if os.name == "posix" else 500  # Windows has no `poll`, 
 class Server:
     """Listens from the moment it is made, so a busy port is known before anything else starts."""
 
-    def __init__(self, app: Dashboard, settings: Settings) -> None:
+    def __init__(self, app: Dashboard, settings: Settings, listener: socket.socket | None = None) -> None:
         _allow_open_files(MAX_CONNECTIONS + 500)
-        listener = _listen(settings.host, settings.port)
+        listener = listener or listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.address = f"http://{host}:{listener.getsockname()[1]}{settings.url_prefix}"
         self._app = app
@@ -45,7 +46,13 @@ class Server:
         try:
             self._server.run()
         finally:
+            self._server.task_dispatcher.shutdown()
             self._app._ingest.close()
+            self._app._keys.close()
+
+    def stop(self) -> None:
+        """From another thread."""
+        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._server._map))
 
 
 def _allow_open_files(count: int) -> None:
@@ -57,7 +64,7 @@ def _allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

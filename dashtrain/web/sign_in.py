@@ -1,4 +1,4 @@
-"""The sign-in page, which trades a token for a cookie."""
+"""The routes that set a viewer's cookies: the sign-in page, which takes a token, and the language."""
 
 import math
 import re
@@ -9,6 +9,7 @@ import flask
 from flask import Blueprint, request
 from werkzeug.wrappers import Response
 
+from dashtrain.errors import ArgumentError
 from dashtrain.hosting import origins
 from dashtrain.hosting.gate import COOKIE
 from dashtrain.hosting.keys import Keys
@@ -16,9 +17,10 @@ from dashtrain.hosting.roles import needs
 from dashtrain.recent import Recent
 from dashtrain.settings import Settings
 from dashtrain.store.tokens import SIGN_IN_SECONDS
-from dashtrain.web.i18n import _, language
+from dashtrain.web.i18n import LANGUAGE_COOKIE, LANGUAGES, _, language
 
 MAX_ATTEMPTS, ATTEMPT_SECONDS = 10, 60  # Wrong ones, from one address.
+_YEAR_SECONDS = 365 * 86400
 
 _PAGE = """<!DOCTYPE html>
 <html lang="{{ language }}">
@@ -86,6 +88,15 @@ def sign_in_routes(settings: Settings, keys: Keys) -> Blueprint:
             httponly=True,
             samesite="Lax",
         )
+        return answer
+
+    @routes.get("/setlang/<code>")
+    @needs("nobody")
+    def set_language(code: str) -> Response:
+        if code not in LANGUAGES:
+            raise ArgumentError(f"The language must be one of {', '.join(LANGUAGES)}.")
+        answer = flask.redirect(prefix + _next()[1:])
+        answer.set_cookie(LANGUAGE_COOKIE, code, _YEAR_SECONDS, path=prefix, samesite="Lax")
         return answer
 
     @routes.post("/sign-out")

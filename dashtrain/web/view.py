@@ -9,6 +9,7 @@ from dashtrain.records import MAX_STEP
 from dashtrain.store.curves import ALL_STEPS, StepRange
 
 _MAX_LIST = 40
+_LASTING = ("session", "worker", "x", "smooth", "pick")  # From page to page.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,22 @@ class View:
         steps = self.wholes("steps")
         return (steps[0], steps[1]) if len(steps) == 2 and steps[0] < steps[1] else ALL_STEPS
 
+    @property
+    def x_axis(self) -> str:
+        return self.choice("x", ["step", "relative", "wall"])
+
+    @property
+    def smoothing(self) -> float:
+        """The weight that a moving average gives its past. 0 for none."""
+        text = self.query.get("smooth", "")
+        return float(text) if re.fullmatch(r"0?\.[0-9]{1,6}", text) else 0.0
+
+    def without(self, *names: str) -> "View":
+        return View({name: value for name, value in self.query.items() if name not in names})
+
     def search(self, **more: str) -> str:
-        """The query for a link to another page of the same session and worker."""
-        kept = {name: self.query[name] for name in ("session", "worker") if name in self.query} | more
-        return f"?{urlencode(kept)}" if kept else ""
+        """The query for a link to another page. An empty value takes its parameter out."""
+        kept = {name: self.query[name] for name in _LASTING if name in self.query} | more
+        return (
+            f"?{text}" if (text := urlencode({name: value for name, value in kept.items() if value})) else ""
+        )

@@ -1,5 +1,6 @@
 """The pieces that pages are made of. Users' text only ever goes in as a child, so it stays text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from json import dumps
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from dash import dcc, html
 
 from dashtrain.web.figures.base import Figure
+from dashtrain.web.figures.clocks import on_its_axis
 from dashtrain.web.i18n import _
 from dashtrain.web.view import View
 
@@ -58,11 +60,16 @@ def text_filter(view: View, name: str, placeholder: str) -> html.Label:
     return html.Label([html.Span(placeholder, className="unseen"), box], className="filter")
 
 
+def dropdown_options() -> dict[str, Any]:
+    words = {"search": _("Search"), "clear_search": _("Clear"), "no_options_found": _("Nothing matches.")}
+    return {"clearable": False, "maxHeight": 400, "labels": words}
+
+
 def graph(key: str, figure: Figure, *, zooms: bool = True, clicks: str = "") -> dcc.Graph:
     """`zooms` links it to the page's step range. `clicks` is what a click picks: `layer` or `step`."""
     return dcc.Graph(
         id={"chart": key, "zooms": zooms, "clicks": clicks},
-        figure=figure,
+        figure=on_its_axis(figure),
         config=_GRAPH_CONFIG,  # type: ignore[arg-type]
         className="plot",
         responsive=True,
@@ -78,8 +85,20 @@ def card(
     value: str = "",
     controls: Sequence[Any] = (),
     footer: Any = None,
+    csv: str | None = None,
 ) -> list[Any]:
-    """The children of a slot. They keep their places, so a refresh updates a chart in place."""
+    """The children of a slot. They keep their places, so a refresh updates a chart in place.
+
+    A card with a chart has `csv`, the address of its values.
+    """
+    if csv:
+        picture: dict[str, Any] = {"data-png": ""}
+        name = re.sub(r"\W+", "-", title).strip("-")
+        files = [
+            html.A("CSV", href=csv, download=f"{name}.csv", className="item"),
+            html.Button("PNG", className="item", **picture),
+        ]
+        controls = [*controls, menu(_("Download"), files, icon="download")]
     heading = html.H2([html.Span(title, title=title), html.Span(value, className="value")])
     return [
         html.Header([heading, html.Div(list(controls), className="controls")]),
@@ -87,6 +106,23 @@ def card(
         html.Div(body, className="content"),
         html.Footer(footer),
     ]
+
+
+def menu(label: str, items: Sequence[Any], *, icon: str = "", id: str | None = None) -> html.Details:
+    face = html.Span(label, className="unseen") if icon else label
+    summary = html.Summary(face, title=label, className=f"action {icon}" if icon else "switch")
+    named: dict[str, Any] = {"id": id} if id else {}
+    return html.Details([summary, html.Div(list(items), className="popup")], className="menu", **named)
+
+
+def key(colour: str, label: str) -> html.Span:
+    return html.Span([html.Span(className="swatch", style={"background": colour}), label], className="key")
+
+
+def scrolling(table: html.Table, label: str) -> html.Div:
+    """A wide table, which a keyboard can scroll too."""
+    named: dict[str, Any] = {"aria-label": label}
+    return html.Div(table, className="scrolls", tabIndex=0, role="group", **named)
 
 
 def slot(id: str, style: str = "") -> html.Section:

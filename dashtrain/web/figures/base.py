@@ -2,16 +2,21 @@
 
 import base64
 import html
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dashtrain.numerals import number
 from dashtrain.records import Floats, Integers
 from dashtrain.store.curves import ALL_STEPS, StepRange
 from dashtrain.web.i18n import _
+
+if TYPE_CHECKING:
+    from dashtrain.web.figures.clocks import Clock
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
@@ -63,6 +68,8 @@ class StepAxis:
     zoom: StepRange = ALL_STEPS
     restarts: Sequence[int] = ()
     findings: Sequence[tuple[int, str, str]] = ()  # Where each cause began, with its severity and title.
+    smoothing: float = 0.0
+    clock: "Clock | None" = None  # If it is to show time in place of steps.
 
 
 def cell_edges(steps: Integers) -> Floats:
@@ -108,6 +115,7 @@ def over_steps(traces: list[Trace], axis: StepAxis, steps: Integers, **layout: A
     x = {"range": [first - margin, last + margin], "fixedrange": False, "exponentformat": "SI", "nticks": 8}
     x |= {"dtick": 1} if last - first < 8 else {}
     figure = frame(traces, xaxis=x, uirevision=f"{axis.subject} {axis.zoom}", **layout)
+    figure["clock"] = axis.clock
     figure["layout"]["legend"]["uirevision"] = axis.subject
     for step in axis.restarts[-20:]:
         if first <= step <= last:
@@ -172,6 +180,25 @@ def mark_nonfinite(figure: Figure, steps: Integers, texts: Sequence[str], label:
         kept = np.unique(stretches, return_index=True)[1]
         add_marks(figure, steps[kept], [texts[index] for index in kept], CRITICAL, "x", 0.975)
         add_rule(figure, int(steps[0]), CRITICAL, label)
+
+
+def log_ticks(low: float, high: float, unit: str) -> dict[str, Any]:
+    """Two to four round values between two powers of ten."""
+    powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 4))
+    for digits in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)):
+        ticks = [
+            each
+            for power in powers
+            for digit in digits
+            if low <= math.log10(each := digit * 10.0**power) <= high
+        ]
+        if len(ticks) > 1:
+            break
+    return {
+        "range": [low, high],
+        "tickvals": ticks,
+        "ticktext": [f"{number(each)} {unit}" for each in ticks],
+    }
 
 
 def step_template() -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dashtrain.analysis.smoothing import Trend, smoothed
 from dashtrain.records import Floats, Integers
 from dashtrain.store.curves import Curve
 from dashtrain.web import formats
@@ -34,16 +35,44 @@ def line(
     }
 
 
+def curve_traces(name: str, curve: Curve, scale: scales.Scale, colour: str, smoothing: float) -> list[Trace]:
+    """The raw line, which goes faint under its moving average."""
+    raw = line(curve.steps, scale.place(curve.values), name, colour, exact=True, width=1.3)
+    if not smoothing:
+        return [raw]
+    steps, values = smoothed(curve, smoothing)
+    average = line(
+        steps, scale.place(values), _("{name}, smoothed").format(name=name), colour, exact=True, width=1.8
+    )
+    return [raw | {"opacity": 0.25, "showlegend": False}, average]
+
+
 def scalar_figure(
-    name: str, curve: Curve, axis: StepAxis, *, log: bool, clip: bool, from_zero: bool = False
+    name: str,
+    curve: Curve,
+    axis: StepAxis,
+    *,
+    log: bool,
+    clip: bool,
+    from_zero: bool = False,
+    trend: Trend | None = None,
 ) -> Figure:
-    values = curve.values
-    scale = scales.fit(values, log=log, clip=clip, include=(0.0,) if from_zero and not log else ())
-    trace = line(curve.steps, scale.place(values), name, base.ACCENT, exact=True, width=1.3)
-    figure = base.over_steps([trace], axis, curve.steps, yaxis=scale.axis())
+    scale = scales.fit(curve.values, log=log, clip=clip, include=(0.0,) if from_zero and not log else ())
+    traces = curve_traces(name, curve, scale, base.ACCENT, axis.smoothing)
+    if trend:  # In pieces, since it bends on a logarithmic axis or over time.
+        steps, values = (np.linspace(ends[0], ends[1], 32) for ends in (trend.steps, trend.values))
+        straight = line(steps, scale.place(values), _("trend"), base.MUTED, exact=True)
+        traces.append(straight | {"line": {"color": base.MUTED, "width": 1.5, "dash": "dash"}})
+    figure = base.over_steps(traces, axis, curve.steps, yaxis=scale.axis())
+    mark_values(figure, curve.steps, curve.values, scale)
+    return figure
+
+
+def mark_values(figure: Figure, steps: Integers, values: Floats, scale: scales.Scale) -> None:
+    """Whatever the line cannot show: zero on a logarithmic axis, outliers, NaN and infinity."""
     scale.mark_floor(figure)
     finite = np.isfinite(values)
-    if not log:
+    if not scale.log:
         for off, symbol, height in (
             (values > scale.high, "triangle-up", 0.975),
             (values < scale.low, "triangle-down", 0.025),
@@ -52,10 +81,9 @@ def scalar_figure(
                 _("{value}, off the scale").format(value=formats.number(each))
                 for each in values[off & finite]
             ]
-            base.add_marks(figure, curve.steps[off & finite], texts, base.WARNING, symbol, height)
+            base.add_marks(figure, steps[off & finite], texts, base.WARNING, symbol, height)
     texts = [formats.number(each) for each in values[~finite]]
-    base.mark_nonfinite(figure, curve.steps[~finite], texts, texts[0] if texts else "")
-    return figure
+    base.mark_nonfinite(figure, steps[~finite], texts, texts[0] if texts else "")
 
 
 def has_outliers(curve: Curve) -> bool:
@@ -70,6 +98,7 @@ def timed_figure(
     factor: float,
     suffix: str,
     least_top: float = 0,
+    log: bool = False,
 ) -> Figure:
     """System series against the time since the session started. `factor` converts to the unit of `suffix`."""
     end = max((curve.steps[-1] / 1000 - started for curve in curves.values() if len(curve.steps)), default=0)
@@ -88,6 +117,11 @@ def timed_figure(
         )
     top = max((np.nanmax(curve.values, initial=0) * factor for curve in curves.values()), default=0)
     y: dict[str, Any] = {"range": [0, max(top * 1.08, least_top) or 1], "ticksuffix": suffix, "nticks": 6}
+    if log:
+        y = scales.fit(
+            np.concatenate([each.values[each.values > 0] * factor for each in curves.values()]), log=True
+        ).axis()
+        y = base.log_ticks(y["range"][0], y["range"][1], suffix.strip()) | {"type": "log"}
     return base.frame(
         traces,
         xaxis={"ticksuffix": f" {unit}", "nticks": 8},

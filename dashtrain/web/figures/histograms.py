@@ -44,7 +44,7 @@ def history_figure(
     return figure
 
 
-def bars_figure(bins: Bins) -> Figure:
+def bars_figure(bins: Bins, *, log: bool) -> Figure:
     edges = bins.edges
     size = max(abs(bins.low), abs(bins.high))
     bars = {
@@ -55,4 +55,5 @@ def bars_figure(bins: Bins) -> Figure:
         "hovertemplate": "<b>%{y:,d}</b> · %{x:.3~g}<extra></extra>",
     }
     x = {"nticks": 5, "tickformat": "~g" if 1e-2 <= size < 1e5 else ".4~e", "tickangle": 0}
-    return base.frame([bars], bargap=0.08, xaxis=x, yaxis={"nticks": 5, "exponentformat": "SI"})
+    y = {"nticks": 5, "exponentformat": "SI"} | ({"type": "log", "dtick": 1} if log else {})
+    return base.frame([bars], bargap=0.08, xaxis=x, yaxis=y)

@@ -190,11 +190,12 @@ def heat_figure(lines: Lines, axis: StepAxis) -> Figure:
                 | flat
                 | {"z": packed(np.where(flags, 1.0, np.nan)), "hovertemplate": hover.replace("{}", label)}
             )
+    shared_end = ".weight" * (not any(name.endswith(".bias") for name in lines.names))
     labelled = range(0, len(names), -(-len(names) // 16))
     y = {"type": "category", "range": [len(names) - 0.5, -0.5], "showgrid": False, "tickvals": list(labelled)}
     y |= {
         "ticktext": [
-            as_text(_tail(lines.names[cells.rows[row][0]].removesuffix(".weight"))) for row in labelled
+            as_text(_tail(lines.names[cells.rows[row][0]].removesuffix(shared_end))) for row in labelled
         ]
     }
     figure = base.over_steps(traces, axis, lines.steps, yaxis=y, showlegend=len(traces) > 1)

@@ -10,7 +10,6 @@ import numpy as np
 from dashtrain import spans
 from dashtrain.analysis.workers import Durations, Lanes
 from dashtrain.records import Floats
-from dashtrain.store.curves import Curve
 from dashtrain.web import formats
 from dashtrain.web.figures import base, scales
 from dashtrain.web.figures.base import Figure, StepAxis, Trace, as_text, packed
@@ -128,7 +127,7 @@ def durations_figure(found: Durations, axis: StepAxis, colour: str, *, log: bool
         trace["line"] = {"color": base.MUTED, "width": 1.2, "dash": "dot"}
     scale = scales.fit(np.concatenate(list(drawn.values())), log=log, include=() if log else (0.0,))
     y = scale.axis()
-    y |= _log_ticks(y["range"][0], y["range"][1], unit) if log else {"ticksuffix": f" {unit}"}
+    y |= base.log_ticks(y["range"][0], y["range"][1], unit) if log else {"ticksuffix": f" {unit}"}
     return base.over_steps(traces, axis, np.append(0, found.steps), yaxis=y)
 
 
@@ -144,60 +143,14 @@ def histogram_figure(edges: Floats, counts: Floats, overall: float, colour: str)
     bars = {"type": "bar", "x": packed(logs[:-1] / 2 + logs[1:] / 2), "y": packed(counts), "text": ranges}
     bars |= {"width": 0.9 * (logs[1] - logs[0]), "textposition": "none", "marker": {"color": _solid(colour)}}
     bars["hovertemplate"] = "<b>%{y:,d}</b> · %{text}<extra></extra>"
-    x = _log_ticks(logs[0] - 0.2, logs[-1] + 0.2, unit) | {"tickangle": 0}
+    x = base.log_ticks(logs[0] - 0.2, logs[-1] + 0.2, unit) | {"tickangle": 0}
     x["tickvals"] = np.log10(x["tickvals"]).tolist()
     y: dict[str, Any] = {"nticks": 5, "exponentformat": "SI"} | ({"dtick": 1} if counts.max() < 4 else {})
     return base.frame([bars], xaxis=x, yaxis=y, margin={"l": 30, "r": 16, "t": 8, "b": 24})
 
 
-def _log_ticks(low: float, high: float, unit: str) -> dict[str, Any]:
-    """Two to four round values between two powers of ten."""
-    powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 4))
-    for digits in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)):
-        ticks = [
-            each
-            for power in powers
-            for digit in digits
-            if low <= math.log10(each := digit * 10.0**power) <= high
-        ]
-        if len(ticks) > 1:
-            break
-    return {
-        "range": [low, high],
-        "tickvals": ticks,
-        "ticktext": [f"{formats.number(each)} {unit}" for each in ticks],
-    }
-
-
 def _solid(colour: str) -> str:
     return base.MUTED if colour == _FAINT else colour
-
-
-def losses_figure(curves: Mapping[str, tuple[int, Curve]], axis: StepAxis, *, log: bool) -> Figure:
-    """Each curve comes with its worker's index, which picks its colour."""
-    steps, values = (
-        np.concatenate([getattr(each, part) for _, each in curves.values()]) for part in ("steps", "values")
-    )
-    scale = scales.fit(values, log=log)
-    traces = [
-        line(
-            curve.steps,
-            scale.place(curve.values),
-            name,
-            base.SERIES[index % len(base.SERIES)],
-            width=1.1,
-            exact=True,
-        )
-        for name, (index, curve) in curves.items()
-    ]
-    figure = base.over_steps(
-        traces, axis, np.unique(steps), yaxis=scale.axis(), showlegend=1 < len(traces) <= len(base.SERIES)
-    )
-    scale.mark_floor(figure)
-    broken, at = np.unique(steps[~np.isfinite(values)], return_index=True)
-    texts = [formats.number(each) for each in values[~np.isfinite(values)][at]]
-    base.mark_nonfinite(figure, broken, texts, texts[0] if texts else "")
-    return figure
 
 
 def _unit(seconds: float) -> tuple[float, str]:

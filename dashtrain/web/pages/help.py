@@ -25,6 +25,14 @@ def layout(view: View) -> list[Any]:
             ),
         ),
         (_("Drag"), _("Zooms every chart of the page into those steps. A double click zooms out.")),
+        (
+            _("Chart options"),
+            _("In the header: steps or time on the x axis, smoothing, and a range of steps to type."),
+        ),
+        (
+            _("Download"),
+            _("A chart's CSV holds every stored value of the steps in view, not only those drawn."),
+        ),
         (_("Address bar"), _("Holds the session, layer, zoom and switches. Copy it to share the view.")),
     ]
     charts = [

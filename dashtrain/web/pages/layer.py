@@ -71,6 +71,9 @@ class _LayerCards:
             }
         return parts | self._histograms() | {"layer-counts": self._counts()}
 
+    def _csv(self, table: str, kind: str = "") -> str:
+        return cards.csv_link(self._subject, table, kind=kind, layer=self._vertex.name)
+
     def _lines(self, kind: TableKind, column: str) -> Lines:
         return Lines.of(self._histories[kind], column).recorded()
 
@@ -105,6 +108,7 @@ class _LayerCards:
             key,
             guide,
             lambda log: named_figure(groups, self._axis, log=log, is_ratio=key == "ratios"),
+            self._csv("learning_rates") if key == "rates" else self._csv("tensors"),
             log=log,
         )
 
@@ -133,7 +137,12 @@ class _LayerCards:
         if means.is_empty:
             return cards.empty_card(guide, self._why("activations"))
         figure = spread_figure(means, Lines.of(history, "stdev"), self._axis)
-        return widgets.card(guide.title, widgets.graph("output", figure), hint=guide.good)
+        return widgets.card(
+            guide.title,
+            widgets.graph("output", figure),
+            hint=guide.good,
+            csv=self._csv("tensors", "activations"),
+        )
 
     def _histograms(self) -> dict[str, Any]:
         view, guide = self._subject.view, guides()["histograms"]
@@ -181,8 +190,9 @@ class _LayerCards:
             Lines.of(history, column).take([history.layout.names.index(name)]) for column in ("min", "max")
         )
         figure = histograms.history_figure(over_time, lows, highs, self._axis, found[0] if found else None)
+        log, switch = widgets.toggle(view, "log", f"{kind}bars", _("log"))
         bars = (
-            widgets.graph(f"{kind}-bars", histograms.bars_figure(found[1]), zooms=False)
+            widgets.graph(f"{kind}-bars", histograms.bars_figure(found[1], log=log), zooms=False)
             if found
             else widgets.empty(_("No finite values at this step."))
         )
@@ -192,7 +202,10 @@ class _LayerCards:
             else []
         )
         return widgets.card(
-            title, [widgets.graph(f"{kind}-history", figure, clicks="step"), bars], controls=step
+            title,
+            [widgets.graph(f"{kind}-history", figure, clicks="step"), bars],
+            controls=[*step, switch],
+            csv=self._csv("histograms", kind),
         )
 
     def _counts(self) -> list[Any] | None:
@@ -210,8 +223,9 @@ class _LayerCards:
         if not rows:
             return None
         head = html.Thead(html.Tr([html.Th(heading, scope="col") for heading in headings]))
+        title = _("Zeros and non-finite values")
         return widgets.card(
-            _("Zeros and non-finite values"), html.Table([head, html.Tbody(rows)], className="grid")
+            title, widgets.scrolling(html.Table([head, html.Tbody(rows)], className="grid"), title)
         )
 
     def _count_rows(self, kind: Kind, history: History) -> list[html.Tr]:

@@ -46,9 +46,16 @@ def _skeleton(view: View) -> list[Any]:
         stylesheet=[],
         style={"width": "1px", "height": "1px"},
     )
-    search = dcc.Dropdown(id="layer-search", placeholder=_("Find a layer"), clearable=False, maxHeight=360)
+    search = dcc.Dropdown(id="layer-search", placeholder=_("Find a layer"), **widgets.dropdown_options())
     pane = [
-        html.Div([search, html.Div(id="graph-colours")], className="tools"),
+        html.Div(
+            [
+                html.Label(_("Find a layer"), htmlFor="layer-search", className="unseen"),
+                search,
+                html.Div(id="graph-colours"),
+            ],
+            className="tools",
+        ),
         html.Div(graph, id="graph-pane", className="canvas", tabIndex=0),
         html.Footer(id="graph-key"),
     ]

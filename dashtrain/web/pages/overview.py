@@ -5,6 +5,7 @@ from typing import Any
 
 from dash import html
 
+from dashtrain.analysis import configs
 from dashtrain.analysis.lines import Lines
 from dashtrain.analysis.overview import (
     Trends,
@@ -26,6 +27,7 @@ from dashtrain.web.view import View
 
 MOST_SCALARS = 12
 MOST_CONFIG_ROWS = 200
+_FEW_SCALARS = 4
 _LAYER_BUCKETS = 128  # These charts are small, and have many lines each.
 _KINDS = {"ratios": "updates", "gradients": "gradients", "updates": "updates", "activations": "activations"}
 _SLOTS = ("notices", "loss", "ratios", "heat", "activations", "gradients", "updates")
@@ -57,6 +59,10 @@ def _skeleton(view: View) -> list[Any]:
 def _render(subject: Subject) -> Parts:
     data, axis = subject.data, cards.step_axis(subject)
     performance = read_performance(subject.session.row, data)
+
+    def scalars() -> dict[str, Any]:
+        return {"scalars": _scalars(subject, axis)}
+
     parts: dict[str, Any] = {
         "notices": _notices(subject),
         "loss": _loss(subject, axis),
@@ -64,7 +70,11 @@ def _render(subject: Subject) -> Parts:
         "model-table": widgets.card(_("Model"), widgets.table(_model_rows(performance.model))),
         "performance": widgets.card(_("Performance"), widgets.table(tables.performance_rows(performance))),
         "throughput": _throughput(subject, axis),
-        "scalars": _scalars(subject, axis),
+        **(
+            subject.at_leisure("scalars", scalars)
+            if len(data.list_series("scalar")) > _FEW_SCALARS
+            else scalars()
+        ),
         "config": _config(data.read_facts("config")),
     }
     return {(name, "children"): children for name, children in parts.items()}
@@ -93,7 +103,9 @@ def _loss(subject: Subject, axis: StepAxis) -> list[Any]:
     curve = subject.data.read_curve("scalar", LOSS, buckets=sampling.buckets, within=sampling.within)
     if not len(curve.steps):
         return cards.empty_card(guide, _("No loss yet. Call session.log(loss=loss) in the training loop."))
-    return cards.scalar_card(subject, axis, "loss", guide, curve)
+    return cards.scalar_card(
+        subject, axis, "loss", guide, curve, cards.csv_link(subject, "scalars", name=LOSS)
+    )
 
 
 def _layer_cards(subject: Subject, axis: StepAxis) -> dict[str, list[Any]]:
@@ -130,6 +142,7 @@ def _depth_card(
         name,
         guide,
         lambda log: figures.depth_figure(lines, depths, axis, log=log, is_ratio=name == "ratios"),
+        cards.csv_link(subject, "tensors", kind=_KINDS[name]),
         log=True,
         clicks="layer",
         footer=footer,
@@ -150,7 +163,10 @@ def _heat_card(subject: Subject, axis: StepAxis, trends: Trends, absent: dict[st
         body: Any = widgets.empty(_why_empty(name, everything, absent))
     else:
         body = widgets.graph("heat", figures.heat_figure(lines, axis), clicks="layer")
-    return widgets.card(guide.title, body, hint=guide.good, controls=[widgets.segments("heat", labels, name)])
+    csv = None if lines.is_empty else cards.csv_link(subject, "tensors", kind=_KINDS[name])
+    return widgets.card(
+        guide.title, body, hint=guide.good, controls=[widgets.segments("heat", labels, name)], csv=csv
+    )
 
 
 def _model_rows(model: dict[str, Any]) -> tables.Rows:
@@ -168,7 +184,15 @@ def _throughput(subject: Subject, axis: StepAxis) -> list[Any]:
     if not len(curve.steps):
         return cards.empty_card(guide, _("Rates come with reports, if StatsConfig.performance is on."))
     title = _("Examples a second") if column == "examples_per_second" else _("Steps a second")
-    return cards.scalar_card(subject, axis, "throughput", guide._replace(title=title), curve, from_zero=True)
+    return cards.scalar_card(
+        subject,
+        axis,
+        "throughput",
+        guide._replace(title=title),
+        curve,
+        cards.csv_link(subject, "reports"),
+        from_zero=True,
+    )
 
 
 def _scalars(subject: Subject, axis: StepAxis) -> list[Any]:
@@ -191,16 +215,16 @@ def _scalars(subject: Subject, axis: StepAxis) -> list[Any]:
         children += [html.H3(prefix, className="group")] if prefix else []
         for name in group:
             curve = subject.data.read_curve("scalar", name, buckets=sampling.buckets, within=sampling.within)
-            card = cards.scalar_card(subject, axis, cards.key_for(name), Guide(name, "", ""), curve)
+            card = cards.scalar_card(
+                subject,
+                axis,
+                cards.key_for(name),
+                Guide(name, "", ""),
+                curve,
+                cards.csv_link(subject, "scalars", name=name),
+            )
             children.append(html.Section(card, id=f"card-{cards.key_for(name)}", className="card third"))
-    if not names:
-        children.append(html.P(_("No scalar matches the filter."), className="note"))
-    elif len(names) > MOST_SCALARS:
-        text = _("Showing {shown} of {count}. Use the filter to find the others.")
-        children.append(
-            html.P(text.format(shown=MOST_SCALARS, count=formats.count(len(names))), className="note")
-        )
-    return children
+    return children + cards.filter_notes(len(names), MOST_SCALARS)
 
 
 def _prefix(name: str) -> str:
@@ -208,7 +232,8 @@ def _prefix(name: str) -> str:
 
 
 def _config(config: dict[str, Any]) -> list[Any]:
-    rows = _flat(config, "")
+    flat = configs.flat(config)
+    rows = [(key, configs.shown(flat, key)) for key in flat]
     if not rows:
         return []
     footer = _("Showing {shown} of {count}. Reader.info() has all.") if len(rows) > MOST_CONFIG_ROWS else ""
@@ -217,17 +242,6 @@ def _config(config: dict[str, Any]) -> list[Any]:
         _("Configuration"), body, footer=footer.format(shown=MOST_CONFIG_ROWS, count=len(rows))
     )
     return [html.Section(card, className="card columns")]
-
-
-def _flat(config: dict[str, Any], prefix: str) -> tables.Rows:
-    rows = []
-    for key, value in config.items():
-        rows += (
-            _flat(value, f"{prefix}{key}.")
-            if isinstance(value, dict) and value
-            else [(prefix + key, str(value)[:200])]
-        )
-    return rows
 
 
 PAGE = Page("overview", _skeleton, [(name, "children") for name in (*_SLOTS, *_SLOTS_BELOW)], _render)

@@ -1,5 +1,6 @@
 """The system page: the process and the machine under the chosen worker."""
 
+from functools import partial
 from typing import Any
 
 from dash import html
@@ -15,6 +16,7 @@ from dashtrain.web.polling import Parts
 from dashtrain.web.view import View
 
 _CARDS = ("memory", "load", "collection", "overhead", "hardware", "software")
+_SERIES = {"memory": "memory", "load": "load", "collection": "gc_"}
 
 
 def _skeleton(view: View) -> list[Any]:
@@ -55,19 +57,24 @@ def _render(subject: Subject) -> Parts:
         shown = {tables.source_label(source): curve for source, curve in curves.items() if len(curve.steps)}
         if not shown:
             return cards.empty_card(guide, why)
-        figure = timed_figure(
+        row = subject.session.row
+        draw = partial(
+            timed_figure,
             shown,
-            started=subject.session.row.started,
-            subject=subject.session.row.id,
+            started=row.started,
+            subject=row.id,
             factor=factor,
             suffix=suffix,
             least_top=top,
         )
-        return widgets.card(
-            guide.title,
-            widgets.graph(key, figure, zooms=False),
-            hint=guide.good,
-            footer=[html.Span(each) for each in footer],
+        link = (
+            cards.csv_link(subject, "system", starts=_SERIES[key])
+            if key in _SERIES
+            else cards.csv_link(subject, "reports")
+        )
+        notes = [html.Span(each) for each in footer]
+        return cards.chart_card(
+            subject, key, guide, lambda log: draw(log=log), link, log=False, zooms=False, footer=notes
         )
 
     def facts(title: str, rows: tables.Rows) -> list[Any]:

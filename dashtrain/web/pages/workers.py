@@ -17,7 +17,8 @@ from dashtrain.store.timings import Timings, read_histograms, read_timings
 from dashtrain.web import cards, findings, formats, tables, widgets
 from dashtrain.web.context import Subject
 from dashtrain.web.figures import workers as figures
-from dashtrain.web.figures.base import Figure, StepAxis
+from dashtrain.web.figures.base import SERIES, Figure, StepAxis
+from dashtrain.web.figures.overlays import Member
 from dashtrain.web.guides import guides
 from dashtrain.web.i18n import _, ngettext
 from dashtrain.web.page import Page
@@ -44,6 +45,11 @@ class _Team:
     @property
     def lanes(self) -> figures.LaneAxis:
         return figures.LaneAxis(self.names, self.notable)
+
+    def file(self, name: str) -> str:
+        return self.subject.context.path(f"/train/workers/{name}") + View({}).search(
+            session=self.subject.session.row.id
+        )
 
     def some(self, most: int) -> list[int]:
         return sorted(list(dict.fromkeys([*self.notable, *range(len(self.names))]))[:most])
@@ -127,9 +133,7 @@ def _lanes_graph(key: str, team: _Team, figure: Figure, least: int) -> html.Div:
 
 def _legend(team: _Team, phases: Iterable[str]) -> list[html.Span]:
     return [
-        html.Span(
-            [html.Span(className="swatch", style={"background": team.colours[name]}), name], className="key"
-        )
+        widgets.key(team.colours[name], name)
         for name in sorted(phases, key=phase_key)
         if name in team.colours
     ]
@@ -145,16 +149,9 @@ def _timeline(team: _Team) -> list[Any]:
     first, last = (
         formats.count(int(each)) for each in (lanes.spans["step"].min(), lanes.spans["step"].max())
     )
-    query = View({}).search(session=subject.session.row.id)
-    exports = [
-        html.A(
-            label,
-            href=subject.context.path(f"/train/workers/{file}") + query,
-            download=file,
-            className="switch",
-        )
-        for label, file in (("CSV", "timeline.csv"), (_("Perfetto trace"), "trace.json"))
-    ]
+    trace = html.A(
+        _("Perfetto trace"), href=team.file("trace.json"), download="trace.json", className="switch"
+    )
     drawn = {OTHER if name in (STEP, TASK) else name for name in lanes.names.values()}
     short = _("The {count} shortest spans are not drawn.").format(count=formats.count(lanes.left_out))
     return widgets.card(
@@ -162,7 +159,8 @@ def _timeline(team: _Team) -> list[Any]:
         _lanes_graph("timeline", team, figure, 80),
         hint=guide.good,
         value=(_("step {step}") if first == last else _("steps {step}–{last}")).format(step=first, last=last),
-        controls=exports,
+        controls=[trace],
+        csv=team.file("timeline.csv"),
         footer=[*_legend(team, drawn), html.Span(short) if lanes.left_out else None],
     )
 
@@ -173,7 +171,11 @@ def _split(team: _Team) -> list[Any]:
         return cards.empty_card(guide, _why_untimed())
     figure = figures.split_figure(means, team.lanes, team.colours, team.subject.session.row.id)
     return widgets.card(
-        guide.title, _lanes_graph("split", team, figure, 190), hint=guide.good, footer=_legend(team, means)
+        guide.title,
+        _lanes_graph("split", team, figure, 190),
+        hint=guide.good,
+        footer=_legend(team, means),
+        csv=team.file("timeline.csv"),
     )
 
 
@@ -183,22 +185,20 @@ def _showing(shown: int, team: _Team) -> str | None:
 
 
 def _losses(team: _Team) -> list[Any]:
-    subject, guide, curves = team.subject, guides()["losses"], {}
+    subject, guide, members = team.subject, guides()["losses"], []
     sampling, indices = subject.sampling(128), list(subject.session.workers)
     for place in team.some(MOST_LOSSES):
         data = subject.session.worker(team.names[place])
         curve = data.read_curve("scalar", LOSS, buckets=sampling.buckets, within=sampling.within)
         if len(curve.steps):
-            curves[_("worker {name}").format(name=team.names[place])] = indices[place], curve
-    if not curves:
+            label = _("worker {name}").format(name=team.names[place])
+            members.append(Member(label, SERIES[indices[place] % len(SERIES)], [curve]))
+    if not members:
         return cards.empty_card(guide, _("No loss yet. Call session.log(loss=loss) in the training loop."))
-    return cards.chart_card(
-        subject,
-        "losses",
-        guide,
-        lambda log: figures.losses_figure(curves, team.axis, log=log),
-        log=False,
-        footer=_showing(MOST_LOSSES, team),
+    keys = [widgets.key(each.colour, each.label) for each in members] if len(members) <= len(SERIES) else []
+    link = cards.csv_link(subject, "scalars", name=LOSS, all="1")
+    return cards.overlay_card(
+        subject, team.axis, "losses", guide, members, link, [*keys, _showing(MOST_LOSSES, team)]
     )
 
 
@@ -220,7 +220,13 @@ def _phases(team: _Team) -> list[Any]:
             ),
         ]
         title = _("whole step") if name == STEP else name
-        card = widgets.card(title, body, value=formats.duration(found[name].overall), controls=[switch])
+        card = widgets.card(
+            title,
+            body,
+            value=formats.duration(found[name].overall),
+            controls=[switch],
+            csv=team.file("timeline.csv"),
+        )
         made.append(html.Section(card, id=f"card-{key}", className="card half paired"))
     text = _("The {shown} longest of {count} phases.").format(shown=MOST_PHASES, count=len(names))
     return [*made, html.P(text, className="note")] if len(names) > MOST_PHASES else made
@@ -262,7 +268,7 @@ def _roster(team: _Team) -> list[Any]:
     counts = {name: formats.count(int(getattr(timings, name).sum())) for name in ("examples", "empty")}
     return widgets.card(
         _("Workers"),
-        html.Table([head, html.Tbody(lines)], className="grid"),
+        widgets.scrolling(html.Table([head, html.Tbody(lines)], className="grid"), _("Workers")),
         value=total.format(**counts) if timings.examples.any() or timings.empty.any() else "",
         footer=_showing(MOST_ROWS, team),
     )

@@ -1,0 +1,233 @@
+"""The sessions page: all sessions in a table, to find, label, delete and pick them."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from dash import dcc, html
+
+from dashtrain.analysis import configs
+from dashtrain.hosting.roles import may
+from dashtrain.names import natural_key
+from dashtrain.records import Labels
+from dashtrain.store.labels import Digest
+from dashtrain.store.sessions import SessionRow
+from dashtrain.web import findings, formats, picks, tables, widgets
+from dashtrain.web.context import Subject
+from dashtrain.web.i18n import _, ngettext
+from dashtrain.web.page import Page
+from dashtrain.web.polling import Parts
+from dashtrain.web.view import View
+
+PAGE_ROWS, CONFIG_COLUMNS = 25, 4
+_CONFIG = "config."
+
+
+@dataclass(frozen=True)
+class _Entry:
+    row: SessionRow
+    labels: Labels
+    config: configs.Flat
+    loss: float | None
+    finding: tuple[int, str] | None  # Its rank and its title.
+
+    def value(self, column: str) -> Any:
+        if column.startswith(_CONFIG):
+            return self.config.get(column.removeprefix(_CONFIG))
+        own = {"loss": self.loss, "finding": self.finding and self.finding[0], "step": self.row.last_step}
+        return own[column] if column in own else getattr(self.row, column)
+
+    def matches(self, words: list[str]) -> bool:
+        """Each word must occur in a text of the session, or be one of its `key=value`."""
+        row, settings = self.row, {f"{key}={value}".casefold() for key, value in self.config.items()}
+        texts = (
+            row.id,
+            row.name,
+            row.project,
+            tables.status_label(row.status),
+            self.labels.note,
+            *self.labels.tags,
+        )
+        text = " ".join(filter(None, (*texts, self.finding and self.finding[1]))).casefold()
+        return all(word in text or word in settings for word in words)
+
+
+def _skeleton(view: View) -> list[Any]:
+    heading = [
+        html.H1(_("Sessions")),
+        html.P(id="sessions-count", className="hint"),
+        widgets.text_filter(view, "find", _("Name, tag, status or key=value")),
+        html.Div(id="sessions-picked", className="actions"),
+    ]
+    return [html.Div(heading, className="heading"), widgets.slot("sessions-table")]
+
+
+def _render(subject: Subject) -> Parts:
+    view, catalog = subject.view, subject.context.catalog
+    labels, digests, headlines = (
+        catalog.list_labels(),
+        catalog.list_digests(),
+        findings.headlines(subject.context),
+    )
+    rows = catalog.list_sessions()
+    entries = [
+        _Entry(
+            row, labels.get(row.id, Labels()), configs.flat(digest.config), digest.loss, headlines.get(row.id)
+        )
+        for row in reversed(rows)
+        for digest in [digests.get(row.id, Digest({}, None))]
+    ]
+    if words := (view.text("find") or "").casefold().split():
+        entries = [each for each in entries if each.matches(words)]
+    table = _Table(subject, entries, picks.picked(view, rows))
+    count = ngettext("{count} session", "{count} sessions", len(entries)).format(
+        count=formats.count(len(entries))
+    )
+    parts = {"sessions-count": count, "sessions-picked": table.actions(), "sessions-table": table.card()}
+    return {(name, "children"): children for name, children in parts.items()}
+
+
+class _Table:
+    def __init__(self, subject: Subject, entries: list[_Entry], chosen: list[SessionRow]) -> None:
+        self._subject, self._view, self._colours = (
+            subject,
+            subject.view,
+            picks.colours(row.id for row in chosen),
+        )
+        self._keys = configs.differing([each.config for each in entries])[:CONFIG_COLUMNS]
+        self._headings = {
+            "name": _("Name"),
+            **({"project": _("Project")} if any(each.row.project for each in entries) else {}),
+            "status": _("Status"),
+            "finding": _("Worst finding"),
+            "loss": _("Last loss"),
+            "step": _("Step"),
+            **{_CONFIG + key: key for key in self._keys},
+            "started": _("Started"),
+        }
+        self._order = self._view.choice(
+            "sort", ["-started", *self._headings, *(f"-{each}" for each in self._headings)]
+        )
+        self._entries = _sorted(entries, self._order)
+        self._pages = max(math.ceil(len(entries) / PAGE_ROWS), 1)
+        self._page = min(max(self._view.whole("page") or 1, 1), self._pages)
+        self._shown = self._entries[(self._page - 1) * PAGE_ROWS :][:PAGE_ROWS]
+
+    def actions(self) -> list[Any]:
+        if not self._colours:
+            return [html.Span(_("Tick sessions to compare them."), className="hint")]
+        label = _("Compare {count}").format(count=len(self._colours))
+        return [
+            widgets.choose(_("Clear"), {"pick": None}, "switch"),
+            dcc.Link(
+                label, self._subject.context.path("/train/compare") + self._view.search(), className="button"
+            ),
+        ]
+
+    def card(self) -> list[Any]:
+        if not self._shown:
+            return [widgets.empty(_("No session matches the filter."))]
+        everyone = self._tick(_("Tick all on this page"), [each.row.id for each in self._shown])
+        edit = html.Th(html.Span(_("Edit"), className="unseen"), scope="col")
+        head = html.Tr([html.Td(everyone), *map(self._heading, self._headings), edit])
+        body = html.Tbody([self._row(each) for each in self._shown])
+        turns = [
+            widgets.choose(label, {"page": str(page)}, "switch")
+            for label, page in ((_("Previous"), self._page - 1), (_("Next"), self._page + 1))
+            if 1 <= page <= self._pages
+        ]
+        place = html.Span(_("Page {page} of {pages}").format(page=self._page, pages=self._pages))
+        return [
+            html.Div(html.Table([html.Thead(head), body], className="listing"), className="scrolls"),
+            html.Footer([place, *turns] if turns else None),
+        ]
+
+    def _heading(self, column: str) -> html.Th:
+        direction = {column: "ascending", f"-{column}": "descending"}.get(self._order, "none")
+        changes = {"sort": f"-{column}" if direction == "ascending" else column, "page": None}
+        state: dict[str, Any] = {"aria-sort": direction}
+        return html.Th(
+            widgets.choose(self._headings[column], changes, "sort"),
+            scope="col",
+            className=_style(column),
+            **state,
+        )
+
+    def _tick(self, label: str, ids: list[str]) -> html.Button:
+        is_on = all(each in self._colours for each in ids)
+        after = (
+            [each for each in self._colours if each not in ids]
+            if is_on
+            else dict.fromkeys([*self._colours, *ids])
+        )
+        keys = "-".join(map(picks.key_of, list(after)[: picks.MOST_PICKED]))
+        button = widgets.choose(
+            html.Span(label, className="unseen"), {"pick": keys or None}, "tick", pressed=is_on
+        )
+        if is_on and len(ids) == 1:
+            button.style = {"--accent": self._colours[ids[0]]}  # type: ignore[attr-defined]
+        return button
+
+    def _row(self, entry: _Entry) -> html.Tr:
+        row, labels, context = entry.row, entry.labels, self._subject.context
+        link = context.path("/train/overview") + self._view.search(session=row.id, worker="")
+        tags = [widgets.choose(tag, {"find": tag, "page": None}, "tag") for tag in labels.tags]
+        note = html.P(labels.note, className="hint", title=labels.note)
+        rank, title = entry.finding or (0, "")
+        cells: dict[str, Any] = {
+            "name": [dcc.Link(row.name, link, title=row.id, className="name"), *tags, note],
+            "project": row.project,
+            "status": html.Span(tables.status_label(row.status), className=f"badge {row.status}"),
+            "finding": html.Span(title, className=f"badge {'failed' if rank > 1 else 'lost'}")
+            if rank
+            else None,
+            "loss": formats.number(entry.loss),
+            "step": formats.count(row.last_step),
+            **{_CONFIG + key: configs.shown(entry.config, key)[:40] for key in self._keys},
+            "started": formats.day(row.started),
+        }
+        tick = self._tick(_("Tick {name}").format(name=row.name), [row.id])
+        filled = [html.Td(cells[column] or "–", className=_style(column)) for column in self._headings]
+        return html.Tr([html.Td(tick), *filled, html.Td(self._edit(entry))])
+
+    def _edit(self, entry: _Entry) -> html.Button | None:
+        """The browser makes the form from this, and sends it to the API."""
+        row, settings = entry.row, self._subject.context.settings
+        if not may("writer", settings):
+            return None
+        question = _("Delete “{name}” and all that it recorded? This cannot be undone.").format(name=row.name)
+        form = {
+            "id": row.id,
+            "fields": [
+                ["name", _("Name"), row.name],
+                ["tags", _("Tags, with commas"), ", ".join(entry.labels.tags)],
+                ["note", _("Note on it"), entry.labels.note],
+            ],
+            "words": {"save": _("Save"), "cancel": _("Cancel"), "delete": _("Delete"), "question": question},
+            "mayDelete": may("admin", settings) and row.status != "running",
+        }
+        label = _("Edit {name}").format(name=row.name)
+        data: dict[str, Any] = {"data-edit": json.dumps(form)}
+        return html.Button(html.Span(label, className="unseen"), title=label, className="action edit", **data)
+
+
+def _style(column: str) -> str:
+    return "number" if column in ("loss", "step") else column.partition(".")[0]
+
+
+def _sorted(entries: list[_Entry], order: str) -> list[_Entry]:
+    """Numbers before text. What is absent or NaN comes last either way."""
+    column = order.removeprefix("-")
+    values = [(each.value(column), each) for each in entries]
+    known = [(value, each) for value, each in values if value is not None and value == value]
+
+    def key(pair: tuple[Any, _Entry]) -> tuple[Any, ...]:
+        return (0, pair[0]) if isinstance(pair[0], int | float) else (1, natural_key(str(pair[0]).casefold()))
+
+    rest = [each for value, each in values if value is None or value != value]
+    return [each for _value, each in sorted(known, key=key, reverse=order != column)] + rest
+
+
+_SLOTS = ("sessions-count", "sessions-picked", "sessions-table")
+PAGE = Page("sessions", _skeleton, [(name, "children") for name in _SLOTS], _render, about_all=True)
