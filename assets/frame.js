@@ -68,6 +68,11 @@
     }
   };
 
+  // Dash reaches a dropdown through an input that screen readers are told to ignore. The stylesheet hides that.
+  new MutationObserver(() => {
+    for (const button of document.getElementsByClassName("dash-dropdown")) if (button.tabIndex < 0) button.tabIndex = 0;
+  }).observe(root, { childList: true, subtree: true });
+
   function drawAge() {
     const place = document.getElementById("age");
     if (!place) return;

@@ -35,4 +35,7 @@ if __name__ == "__main__":
         print("The tests behind a proxy are skipped: they need nginx on PATH.", flush=True)
     environment = Environment()
     environment.install("dev")
+    if (npm := shutil.which("npm")) and not (environment.folder / "node_modules" / "axe-core").exists():
+        quiet = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts"]
+        subprocess.run([npm, "install", *quiet, "--prefix", environment.folder, "axe-core@4"], check=False)
     environment.become("pytest", *sys.argv[1:])

@@ -1,5 +1,6 @@
 """What many tests need: rows out of tables, scripts in real processes, and waiting."""
 
+import itertools
 import os
 import shutil
 import socket
@@ -118,8 +119,8 @@ def falling(steps):
     return 0.2 + 2.1 * np.exp(-np.arange(steps) / 60)
 
 
-def record_scalars(id="s", worker=None, **series):
-    with dashtrain.init(id=id, worker=worker) as session:
+def record_scalars(id="s", worker=None, store=None, **series):
+    with dashtrain.init(id=id, worker=worker, store=store) as session:
         for name, values in series.items():
             for step, value in enumerate(values):
                 session.log({name: value}, step=step)
@@ -154,3 +155,14 @@ def assert_waits_for_data(session, seconds):
         assert sum(row["duration"] for row in found if row["name"] == "data") >= seconds
         assert {row["name"] for row in found} == {"step", "data", "forward", "backward", "optimizer"}
     assert spans["step"].max() >= 3
+
+
+def record_seeds():
+    """Three seeds of two rates, whose losses lie at the rate plus a tenth of the seed. Returns the ids."""
+    for rate, seed in itertools.product((1, 2), range(3)):
+        with dashtrain.init(
+            id=f"r{rate}s{seed}", config={"rate": rate, "seed": seed, "same": "x"}
+        ) as session:
+            for _ in range(5):
+                session.log(loss=rate + seed / 10, accuracy=1 / rate)
+    return dashtrain.read().sessions()["id"].tolist()

@@ -34,6 +34,8 @@ def test_tables_have_their_columns_with_or_without_rows(has_data):
         "updated",
         "last_step",
         "workers",
+        "note",
+        "tags",
     ]
     for method, columns in COLUMNS.items():
         table = getattr(reader, method)(session.id)

@@ -1,6 +1,5 @@
 """What a batch from another machine must keep to. Whatever passes can be stored, and drawn."""
 
-import math
 from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, TypedDict
@@ -133,7 +132,10 @@ def _times(values: Iterable[float], most: float = _LATEST_TIME, least: float = -
 def _points(points: Points) -> None:
     _names([points.name], least=1)
     _require(len(points.steps) == len(points.times) == len(points.values), "a series' lists differ in length")
-    _require(points.family == "scalar" or all(map(math.isfinite, points.values)), "a sample is not finite")
+    _require(
+        points.family == "scalar" or all(abs(each) < 1e100 for each in points.values),
+        "a sample is out of range",
+    )
     _wholes(points.steps)
     _times(points.times)
 

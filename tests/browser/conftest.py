@@ -1,4 +1,5 @@
 import pytest
+from dash.testing.browser import Browser as DashBrowser
 from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
@@ -83,3 +84,11 @@ def browser(dash_duo, store):
     browser = Browser(dash_duo)
     yield browser
     browser.assert_clean()
+
+
+@pytest.fixture
+def second(browser, request, tmp_path):
+    """Another browser on the same server, which shares nothing with the first."""
+    options = request.config.hook.pytest_setup_options()
+    with DashBrowser("Chrome", options=options, download_path=str(tmp_path), percy_run=False) as other:
+        yield Browser(other, browser.url)

@@ -134,7 +134,7 @@ def test_a_drag_zooms_the_whole_page_and_a_click_opens_a_layer(browser):
     browser.click("#zoom button")
     eventually(lambda: len(browser.curve("ratios")) == 12)
 
-    browser.duo.find_element(".filter input").send_keys("b.")
+    browser.duo.find_element("main .filter input").send_keys("b.")
     eventually(lambda: browser.curve("heat") == ["b.weight"])
     ActionChains(browser.driver).move_to_element(browser.plot_area("heat")).pause(0.3).click().perform()
     browser.wait_for_text("#layer-table h2", "bLayer")
@@ -143,9 +143,9 @@ def test_a_drag_zooms_the_whole_page_and_a_click_opens_a_layer(browser):
         "Emulation.setDeviceMetricsOverride",
         {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False},
     )
-    for page in ("overview", "model", "system", "help"):
+    for page in ("overview", "model", "system", "workers", "sessions", "help"):
         browser.open(page)
-        eventually(lambda: len(browser.text("main")) > 300)
+        eventually(lambda: len(browser.text("main")) > 200)
         overflow = (
             "return [...document.querySelectorAll('body, main')].map(e => e.scrollWidth - e.clientWidth)"
         )

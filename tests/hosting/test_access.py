@@ -13,11 +13,19 @@ from tests.hosted import make_token
 
 ROLES = [None, "viewer", "writer", "admin"]
 # The least role of each route. Whatever is not listed here must be for viewers, and must only read.
-PUBLIC = {"GET /healthz", "GET /sign-in", "POST /sign-in", "GET /assets/<path:filename>", "GET /_favicon.ico"}
-WRITERS = {"GET /api/v1/batches", "POST /api/v1/batches", "GET /api/v1/progress"}
+PUBLIC = {
+    "GET /healthz",
+    "GET /setlang/<code>",
+    "GET /sign-in",
+    "POST /sign-in",
+    "GET /assets/<path:filename>",
+    "GET /_favicon.ico",
+}
+WRITERS = {"GET /api/v1/batches", "POST /api/v1/batches", "GET /api/v1/progress", "PATCH /api/v1/session"}
 ADMINS = {
     "GET /_reload-hash",
     "GET /added",
+    "DELETE /api/v1/session",
     "POST /_dash-update-component",
 }  # The last, with no callback named.
 VIEWERS_POST = {"POST /sign-out"}

@@ -166,7 +166,8 @@ def mutated(value, chance):
             chance.choice([chance.randbytes(8), np.float64(chance.choice(ODD[2:9])).tobytes()]),
         )
         return value[:at] + piece + value[at + 8 :]
-    return chance.choice(ODD)
+    alike = [each for each in ODD if type(each) is type(value)]
+    return chance.choice(alike if alike and chance.random() < 0.7 else ODD)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -192,11 +192,11 @@ def test_every_label_goes_through_gettext(view, client, monkeypatch):
         def ngettext(self, singular, plural, count):
             return f"«{plural}»"
 
-    monkeypatch.setattr(i18n, "_catalogues", lambda: {"en": gettext.NullTranslations(), "xx": Marked()})
+    monkeypatch.setattr(i18n, "_catalogue", lambda code: Marked())
     model, optimizer, session = watched()
     train(model, optimizer, session, steps=2)
     session.finish()
-    headers = {"Accept-Language": "xx"}
+    headers = {"Accept-Language": "de"}
     texts = set()
 
     def collect(value):
@@ -214,6 +214,7 @@ def test_every_label_goes_through_gettext(view, client, monkeypatch):
 
     info = dashtrain.read().info(session.id)
     data = {"dashtrain", "Sequential", "Linear", "weight", "bias", "input", "float32", "SGD", "CPU"}
+    data |= {"CSV", "PNG", *i18n.LANGUAGES.values()}
     data |= {
         *map(str, info.software.values()),
         *info.software["libraries"],

@@ -231,19 +231,16 @@ class _LayerCards:
     def _count_rows(self, kind: Kind, history: History) -> list[html.Tr]:
         rows = []
         for index, name in enumerate(history.layout.names[:_MOST_CHOICES]):
-            last = np.flatnonzero(~np.isnan(history.column("count")[:, index]))[-1]
+            last = np.flatnonzero(~np.isnan(history.cells[:, :, index]).all(1)).max(initial=0)
             found = dict(zip(history.layout.columns, history.cells[last, :, index].tolist(), strict=True))
             label = _("{kind} (sampled)") if found.get("sampled") == 1 else "{kind}"
             shares = [found.get(column, np.nan) for column in ("dead", "saturated")]
+            counts = [history.steps[last], found["count"], found["zeros"], found["nonfinite"]]
+            *texts, broken = ("–" if np.isnan(each) else formats.count(int(each)) for each in counts)
             cells = [
                 html.Td(label.format(kind=kind_label(kind))),
-                *(
-                    html.Td(formats.count(int(value)))
-                    for value in (history.steps[last], found["count"], found["zeros"])
-                ),
-                html.Td(
-                    formats.count(int(found["nonfinite"])), className="critical" if found["nonfinite"] else ""
-                ),
+                *map(html.Td, texts),
+                html.Td(broken, className="critical" if found["nonfinite"] > 0 else ""),
                 *(html.Td("–" if np.isnan(share) else f"{share:.0%}") for share in shares),
             ]
             rows.append(html.Tr([html.Th(short_name(self._vertex, name), scope="row"), *cells]))
