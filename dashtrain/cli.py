@@ -5,7 +5,7 @@ from typing import Any
 import click
 from click_default_group import DefaultGroup
 
-from dashtrain.commands import reading, serving, tokens, upkeep
+from dashtrain.commands import importing, reading, serving, tokens, upkeep
 from dashtrain.errors import DashtrainError
 
 
@@ -30,6 +30,7 @@ for _command in (
     reading.list_sessions,
     reading.export,
     reading.report,
+    importing.import_logs,
     tokens.token,
     upkeep.sync,
     upkeep.backup,

@@ -53,6 +53,14 @@ class TooLarge(BatchRefused):
     """A batch is over one of the stated limits."""
 
 
+class Unreadable(DashtrainError):
+    """Another program's log is damaged or ambiguous."""
+
+
+class NotALog(Unreadable):
+    """A file is nothing that can be imported, which is no surprise in a folder that is searched."""
+
+
 class DashtrainWarning(RuntimeWarning):
     """Something could not be recorded or used as given. Training goes on."""
 

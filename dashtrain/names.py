@@ -22,6 +22,11 @@ def inert_cell(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
+def live_cell(text: str) -> str:
+    """What `inert_cell` was given."""
+    return text[1:] if text.startswith("'") and inert_cell(text[1:]) == text else text
+
+
 def natural_key(name: str) -> list[tuple[int, str]]:
     """A sort key that puts `layer2` before `layer10`."""
     return [(int(part), part) if index % 2 else (-1, part) for index, part in enumerate(_DIGITS.split(name))]

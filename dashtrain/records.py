@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 BATCH_VERSION = 1
 MAX_STEP = 2**53 - 1  # The largest that JSON and a browser keep exact.
 MAX_BINS = 1000
+DL4J_WRITER = "dl4j-"  # Starts the id of a writer that sends no heartbeat, and never says that it has ended.
 MAX_NOTE, MAX_TAG, MAX_TAGS = 10_000, 50, 20
 RATE_JUMP = 2.5  # A learning rate that grows by this factor at once has jumped.
 
@@ -23,7 +24,17 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 TableKind: TypeAlias = Kind | Literal["learning_rates"]
 Status: TypeAlias = Literal["running", "finished", "failed", "stopped"]
 Section: TypeAlias = Literal[
-    "config", "model", "hardware", "software", "graph", "absent", "rules", "replicas", "labels"
+    "config",
+    "model",
+    "hardware",
+    "software",
+    "graph",
+    "absent",
+    "rules",
+    "replicas",
+    "labels",
+    "course",
+    "sources",
 ]
 
 

@@ -1,5 +1,7 @@
 """Bring the translation catalogues in line with the source. Run it in `.venv`, then fill in what is empty."""
 
+import io
+import re
 from pathlib import Path
 
 from babel.messages.catalog import Catalog
@@ -7,6 +9,10 @@ from babel.messages.extract import extract_from_dir
 from babel.messages.pofile import read_po, write_po
 
 from dashtrain.web.i18n import LANGUAGES, LOCALES
+
+_UNUSED_HEADER = re.compile(
+    rb'^"(Report-Msgid-Bugs-To|PO-Revision-Date|Last-Translator|Language-Team):.*\n', re.MULTILINE
+)
 
 
 def template() -> Catalog:
@@ -23,8 +29,8 @@ def update(path: Path, wanted: Catalog) -> None:
         with path.open("rb") as file:
             catalogue = read_po(file, path.stem)
     catalogue.update(wanted, no_fuzzy_matching=True, update_creation_date=False)
-    with path.open("wb") as file:
-        write_po(file, catalogue, width=110, no_location=True, ignore_obsolete=True)
+    write_po(text := io.BytesIO(), catalogue, width=110, no_location=True, ignore_obsolete=True)
+    path.write_bytes(_UNUSED_HEADER.sub(b"", text.getvalue()))
 
 
 if __name__ == "__main__":

@@ -30,10 +30,11 @@ def test_the_reference_lists_every_public_name():
 
 def test_the_reference_lists_every_route(store):
     rules = [
-        rule.rule.replace("path:", "") for rule in dashtrain.create_app(store).server.url_map.iter_rules()
+        re.sub(r"path:|any\(.*\):", "", rule.rule)
+        for rule in dashtrain.create_app(store).server.url_map.iter_rules()
     ]
     routes = [rule for rule in rules if rule.startswith("/train/")]
-    assert len(routes) == 14
+    assert len(routes) == 20
     assert [route for route in routes if f"`{route}`" not in REFERENCE] == []
 
 

@@ -10,11 +10,13 @@ _SEED = re.compile(r"seed|random_state", re.IGNORECASE)
 _OF_ONE_RUN = re.compile(r"(^|[._])(dir|run_name|run_id|job_id)$", re.IGNORECASE)
 
 
-def flat(config: Mapping[str, Any], prefix: str = "") -> Flat:
+def flat(config: Mapping[str, Any], prefix: str = "", separator: str = ".") -> Flat:
     found: Flat = {}
     for key, value in config.items():
         found |= (
-            flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
+            flat(value, f"{prefix}{key}{separator}", separator)
+            if isinstance(value, dict) and value
+            else {prefix + key: value}
         )
     return found
 

@@ -41,7 +41,7 @@ def read_layer(data: WorkerData, vertex: Vertex, sampling: Sampling) -> dict[Tab
 def short_name(vertex: Vertex, name: str) -> str:
     """`weight` for `fc.weight`. A parameter that is tied in from another layer keeps its whole name."""
     layer = vertex.name.partition("#")[0]
-    return name[len(layer) + 1 :] if name.startswith((f"{layer}.", f"{layer}/")) else name
+    return name[len(layer) + 1 :] if name.startswith((f"{layer}.", f"{layer}/", f"{layer}_")) else name
 
 
 @dataclass(frozen=True)

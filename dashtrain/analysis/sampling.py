@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dashtrain.losses import likely_loss
 from dashtrain.records import Integers, TableKind
 from dashtrain.store.curves import ALL_STEPS, Curve, StepRange, reduce_points
 from dashtrain.store.histories import History, TensorFilter
 from dashtrain.store.worker_data import WorkerData
-
-LOSS = "loss"
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,16 @@ def loss_at_reports(data: WorkerData, most: int) -> Curve:
 
     The parameters recorded at finish are left out, since the other kinds have nothing at that step.
     """
-    steps = data.list_steps(["gradients", "updates", "activations"])
+    steps, loss = (
+        data.list_steps(["gradients", "updates", "activations"]),
+        likely_loss(data.list_series("scalar")),
+    )
     if not len(steps):
         steps = data.list_steps(["parameters"])
     if len(steps):
-        curve = Curve(steps, data.read_values_at("scalar", LOSS, steps))
+        curve = Curve(steps, data.read_values_at("scalar", loss, steps))
     else:
-        curve = data.read_curve("scalar", LOSS, buckets=most)
+        curve = data.read_curve("scalar", loss, buckets=most)
     buckets = most // 2
     reduced = curve
     while len(reduced.steps) > most:  # A bucket can give three points, and the ends come on top.

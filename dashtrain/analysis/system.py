@@ -38,7 +38,7 @@ def read_system(data: WorkerData, *, window_seconds: float | None, buckets: int)
         return dict(
             sorted(
                 found.items(),
-                key=lambda each: (each[0] != "process", each[0] != "host", natural_key(each[0])),
+                key=lambda each: (each[0] != "process", each[0].startswith("device"), natural_key(each[0])),
             )
         )
 

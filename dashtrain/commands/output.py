@@ -1,15 +1,31 @@
 """Text for a terminal."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 
 import click
 
 from dashtrain.names import printable
 
+_PARTS = 1000
+
 
 def day(seconds: float | None) -> str:
     return "" if seconds is None else f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
+
+
+@contextmanager
+def progress(label: str, *, shown: bool = True) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the share that is done.
+
+    The bar is on standard error, if that is a terminal.
+    """
+    with click.progressbar(
+        length=_PARTS, label=label, file=sys.stderr, hidden=not (shown and sys.stderr.isatty())
+    ) as bar:
+        yield lambda share: bar.update(max(int(share * _PARTS) - bar.pos, 0))
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -12,7 +12,7 @@ import click
 import numpy as np
 
 from dashtrain.commands.options import store_option
-from dashtrain.commands.output import day, show_table
+from dashtrain.commands.output import day, progress, show_table
 from dashtrain.errors import ArgumentError, DashtrainError, NotFound
 from dashtrain.names import printable
 from dashtrain.reader import open_source, read
@@ -21,8 +21,6 @@ from dashtrain.reading.stores import OF_A_WORKER, Question, find_among
 from dashtrain.reading.tables import Table, length, objects
 from dashtrain.settings import store_path
 from dashtrain.transport.address import locate
-
-_BAR = 1000  # Parts of the progress bar, for one worker.
 
 
 @click.command()
@@ -121,28 +119,24 @@ def export(sessions: Sequence[str], store: str | None, table: str, form: str | N
         else exporting.as_csv
     )
 
-    def parts(advance: Callable[[int], None]) -> Iterator[Table]:
-        for question in asked:
-            size, rows, done = source.record("size", question).get(table), 0, 0
+    def parts(reach: Callable[[float], None]) -> Iterator[Table]:
+        for done, question in enumerate(asked):
+            size, rows = source.record("size", question).get(table), 0
             for part in exporting.parts(source, table, question):
                 yield part
                 rows += length(part)
-                reached = np.nanmax(part["step"], initial=0) if "step" in part else 0
-                share = int(
-                    _BAR * min(rows / size if size else reached / (last_steps[question.session] + 1), 1)
+                step = np.nanmax(part["step"], initial=0) if "step" in part else 0
+                reach(
+                    (done + min(rows / size if size else step / (last_steps[question.session] + 1), 1))
+                    / len(asked)
                 )
-                advance(max(share - done, 0))
-                done = max(done, share)
-            advance(_BAR - done)
+        reach(1)
 
-    is_mixed = output == "-" and sys.stdout.isatty()
     with (
         _writing(output, store) as file,
-        click.progressbar(
-            length=_BAR * len(asked) or 1, file=sys.stderr, hidden=is_mixed or not sys.stderr.isatty()
-        ) as bar,
+        progress(table, shown=output != "-" or not sys.stdout.isatty()) as reach,
     ):
-        for text in write(exporting.columns_of(table), parts(bar.update)):
+        for text in write(exporting.columns_of(table), parts(reach)):
             file.write(text.encode())
 
 

@@ -18,11 +18,11 @@ from dashtrain.diagnosis.progress import Overfitting, not_learning
 from dashtrain.diagnosis.rates import RateCourse
 from dashtrain.diagnosis.tables import Model, ReportTables, Table
 from dashtrain.diagnosis.updates import UpdateRules
+from dashtrain.losses import training_loss
 from dashtrain.records import KINDS, Graph, TableKind
 from dashtrain.rules import THRESHOLDS
 from dashtrain.store.worker_data import WorkerData
 
-_TRAINING_LOSSES = ("loss", "train_loss", "train/loss", "training_loss", "loss/train")
 _VALIDATION_LOSS = re.compile(r"(val|eval|dev)\w*[\W_]loss|loss[\W_](val|eval|dev)\w*", re.IGNORECASE)
 _RATE = re.compile(r"(.*/)?(lr|learning.?rate)(-\w+)?", re.IGNORECASE)
 # Adversarial and reinforcement losses are not meant to fall.
@@ -61,7 +61,7 @@ class Diagnoser:
             self._model, self._model_stamp = Model(data.read_graph(), data.read_facts("model")), stamp
         names = data.list_series("scalar")
         self._wanders = self._model.is_several or any(map(_WANDERING.search, names))
-        loss = next((name for name in _TRAINING_LOSSES if name in names), "loss")
+        loss = training_loss(names) or "loss"
         with np.errstate(all="ignore"):
             while self.cursor < until:
                 last = min(until, data.find_stretch_end(loss, self.cursor, _POINTS_AT_ONCE, _REPORTS_AT_ONCE))

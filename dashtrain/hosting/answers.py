@@ -6,9 +6,9 @@ import msgspec
 from flask import Response, request
 from werkzeug.exceptions import HTTPException
 
-from dashtrain.errors import ArgumentError, BatchRefused, DashtrainError, NotFound, TooLarge
+from dashtrain.errors import ArgumentError, BatchRefused, DashtrainError, NotFound, TooLarge, Unreadable
 
-_STATUSES = ((TooLarge, 413), (NotFound, 404), (BatchRefused, 400), (ArgumentError, 400))
+_STATUSES = ((TooLarge, 413), (NotFound, 404), (BatchRefused, 400), (ArgumentError, 400), (Unreadable, 400))
 
 
 def text(body: object, status: int = 200) -> Response:

@@ -2,6 +2,7 @@
 
 import base64
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from importlib.metadata import version
 
@@ -30,7 +31,7 @@ from dashtrain.transport import wire
 PAGE_ROWS, MAX_PAGE_ROWS = 20_000, 100_000
 
 
-def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest) -> Blueprint:
+def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest, skipped: Mapping[str, int]) -> Blueprint:
     routes, stores = Blueprint("api", __name__, url_prefix=wire.API), Stores(catalog)
 
     @routes.get("")
@@ -38,7 +39,12 @@ def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest) -> Blueprin
     def about() -> Response:
         asker = visitor()
         return as_json(
-            {"version": version("dashtrain"), "role": asker and asker.role, "read_only": settings.read_only}
+            {
+                "version": version("dashtrain"),
+                "role": asker and asker.role,
+                "read_only": settings.read_only,
+                "skipped_dl4j_records": dict(skipped),
+            }
         )
 
     @routes.get("/batches")

@@ -42,7 +42,7 @@ class Gate:
     def check(self) -> Response | None:
         request.max_content_length = MAX_BODY_BYTES
         settings, rule = self._settings, request.url_rule.rule if request.url_rule else ""
-        is_page = request.method in ("GET", "HEAD") and rule in _PAGES
+        is_page = request.method in ("GET", "HEAD") and (rule in _PAGES or rule.endswith(":page>"))
         if rule == "/healthz":
             return None
         if name := origins.foreign_name(settings):

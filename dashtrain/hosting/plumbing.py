@@ -75,6 +75,10 @@ def _without_prefix(server: Flask, prefix: str) -> Callable[[dict[str, Any], Any
 
     def serve(environ: dict[str, Any], start_response: Any) -> Any:
         environ["dashtrain.began"], path = time.perf_counter(), environ.get("PATH_INFO", "")
+        # DL4J cannot set a header, so its token comes in the path. From here on no log can see it there.
+        if found := re.fullmatch(r"(.*)/(dt_[^/]*)/+remoteReceive", path):
+            environ["HTTP_X_DASHTRAIN_TOKEN"] = found[2]
+            environ["PATH_INFO"] = path = f"{found[1]}/remoteReceive"
         if f"{path}/".startswith(prefix) and path[len(prefix) :].partition("/")[0] in firsts():
             environ["PATH_INFO"] = "/" + path[len(prefix) :]
         return application(environ, start_response)

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from dashtrain.losses import TRAINING_LOSSES
 from dashtrain.records import Labels
 from dashtrain.store.connection import Connection, transaction
 
 # Labels are a fact of the session's first worker, so whatever copies or deletes facts takes them along.
 _FIRST_WORKER = "(SELECT min(id) FROM _workers WHERE session = s.id)"
+_IN_ORDER = f" {' '.join(TRAINING_LOSSES)} "
 _LEADER = "(SELECT id FROM _workers WHERE session = s.id ORDER BY rank IS NULL, rank, id LIMIT 1)"
 
 
@@ -44,7 +46,9 @@ def list_digests(connection: Connection) -> dict[str, Digest]:
         f"""SELECT key,
                (SELECT json FROM _facts WHERE worker = leader AND section = 'config' ORDER BY attempt DESC),
                (SELECT coalesce(value, 'nan') FROM _points WHERE series = (
-                    SELECT id FROM _series WHERE worker = leader AND family = 'scalar' AND name = 'loss')
+                    SELECT id FROM _series WHERE worker = leader AND family = 'scalar'
+                    AND lower(name) IN {TRAINING_LOSSES}
+                    ORDER BY instr('{_IN_ORDER}', ' ' || lower(name) || ' '))
                 ORDER BY step DESC)
             FROM (SELECT key, {_LEADER} AS leader FROM _sessions s)"""
     )

@@ -25,6 +25,7 @@ from dashtrain.store.sessions import WorkerRow
 from dashtrain.store.timing_blocks import BIN
 from dashtrain.store.worker_data import WorkerData
 
+_BY_THE_CLOCK = 2**48
 _POINTS_AT_ONCE = 20_000
 _BYTES_AT_ONCE = 500_000  # Under the 1 MB that nginx takes by default.
 
@@ -36,14 +37,19 @@ def replay(session: SessionData) -> Iterator[Batch]:
         (number, row, rest)
         for row in session.workers.values()
         for number, *rest in connection.execute(
-            """SELECT number, writer, host, process, started, start_step, status, dropped
+            """SELECT number, writer, host, process, started, start_step, status, dropped, sequence
                FROM _attempts WHERE worker = ?""",
             (row.key,),
         )
     ]
-    for number, row, (writer, *begun, status, dropped) in sorted(attempts, key=lambda each: each[0]):
+    for number, row, (writer, *begun, status, dropped, reached) in sorted(attempts, key=lambda each: each[0]):
         origin = Origin(writer, about.id, about.name, about.project, row.name, row.rank, *begun)
-        sequence, records, size = itertools.count(), list[Record](), 0
+        # An import goes by the clock. It may grow after it has ended, and sending it again does no harm.
+        sequence, records, size = (
+            itertools.count(reached if reached > _BY_THE_CLOCK else 0),
+            list[Record](),
+            0,
+        )
         for record, weight in _records(connection, row, number):
             if records and size + weight > _BYTES_AT_ONCE:
                 yield Batch(origin, next(sequence), records, updated=about.updated)

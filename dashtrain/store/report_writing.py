@@ -18,10 +18,12 @@ from dashtrain.store.connection import Connection
 from dashtrain.store.layouts import Layouts, Projection, joined
 
 _MERGED = ("runtime", "examples", "examples_per_second", "steps_per_second", "metadata_type", "metadata")
+# A report of the very same time is a repeat, as from an import that is run again.
 _UPSERT = f"""
     INSERT INTO _reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (worker, step, attempt) DO UPDATE SET
-        cost = cost + excluded.cost, skipped = max(skipped, excluded.skipped),
+        cost = CASE WHEN time = excluded.time THEN max(cost, excluded.cost) ELSE cost + excluded.cost END,
+        skipped = max(skipped, excluded.skipped),
         {", ".join(f"{column} = coalesce(excluded.{column}, {column})" for column in _MERGED)}"""
 
 

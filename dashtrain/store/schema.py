@@ -8,12 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from dashtrain.records import DL4J_WRITER
+
 if TYPE_CHECKING:
     from sqlite_utils import Database
 
 APPLICATION_ID = int.from_bytes(b"DSHT", "big")
 LOST_AFTER_SECONDS = 15
 NOW = "(julianday('now') - 2440587.5) * 86400"
+DL4J_ENDED_AFTER_SECONDS = 300
+_IS_DL4J = f"writer GLOB '{DL4J_WRITER}*'"
+IS_ALIVE = (
+    f"{NOW} - heartbeat <= CASE WHEN {_IS_DL4J} THEN {DL4J_ENDED_AFTER_SECONDS} ELSE {LOST_AFTER_SECONDS} END"
+)
 
 # An id of `_tables` or `_envelopes` is never used again, so readers may keep what they read under it.
 _TABLES = """
@@ -126,9 +133,8 @@ _POINTS_WITH_NAMES = """
 _VIEWS = {
     "workers": f"""
         SELECT s.key AS session, w.name AS worker, w.rank, w.attempt, a.host, a.process, w.last_step,
-            CASE WHEN a.status = 'running'
-                  AND {NOW} - a.heartbeat > {LOST_AFTER_SECONDS}
-                 THEN 'lost' ELSE a.status END AS status,
+            CASE WHEN a.status != 'running' OR {IS_ALIVE} THEN a.status
+                 WHEN {_IS_DL4J} THEN 'finished' ELSE 'lost' END AS status,
             (SELECT sum(dropped) FROM _attempts WHERE worker = w.id) AS dropped
         FROM _sessions s JOIN _workers w ON w.session = s.id
         JOIN _attempts a ON a.worker = w.id AND a.number = w.attempt""",

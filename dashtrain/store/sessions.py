@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dashtrain.store.connection import Connection
-from dashtrain.store.schema import LOST_AFTER_SECONDS, NOW
+from dashtrain.store.schema import IS_ALIVE
 
 
 class SessionRow(NamedTuple):
@@ -71,12 +71,11 @@ def find_session(connection: Connection, session: str) -> SessionRow | None:
 def read_pulse(connection: Connection) -> Pulse:
     row = connection.execute(
         f"""SELECT max(started), key, (SELECT count(*) FROM _attempts),
-               (SELECT count(*) FROM _attempts WHERE status = 'running' AND heartbeat >= {NOW} - ?),
+               (SELECT count(*) FROM _attempts WHERE status = 'running' AND {IS_ALIVE}),
                (SELECT count(*) FROM _attempts WHERE status = 'running'),
                (SELECT group_concat(worker || rule || rank) FROM _diagnoses WHERE rank),
                (SELECT max(rowid) FROM _facts)
            FROM _sessions""",
-        (LOST_AFTER_SECONDS,),
     )
     return Pulse(*row.fetchone())
 

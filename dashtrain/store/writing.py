@@ -110,8 +110,9 @@ def _apply(connection: Connection, batch: Batch, now: float) -> int:
 
     # The heartbeat is on the store's clock, so a worker whose clock is off is not taken for lost.
     connection.execute(
-        "UPDATE _attempts SET sequence = ?, status = ?, dropped = ?, heartbeat = ? WHERE writer = ?",
-        (batch.sequence, batch.status, batch.dropped, now, batch.origin.writer),
+        """UPDATE _attempts SET sequence = ?, status = ?, dropped = ?, heartbeat = ?,
+               host = CASE host WHEN '' THEN ? ELSE host END WHERE writer = ?""",
+        (batch.sequence, batch.status, batch.dropped, now, batch.origin.host, batch.origin.writer),
     )
     restated = (batch.status, batch.dropped) != (attempt.status, attempt.dropped)
     changed = bool(is_new or advanced or restated or scalars or reports or facts or spans)

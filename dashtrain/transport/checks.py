@@ -54,6 +54,8 @@ class _Described(TypedDict, total=False):
     processors: _Count
     process_memory: _Count
     host_memory: _Count
+    heap_memory: _Count
+    off_heap_memory: _Count
     devices: list[_Device]
     operating_system: str
     host: str
@@ -76,6 +78,8 @@ _FORMS: dict[Section, Any] = {
     "software": _Described,
     "graph": Graph,
     "labels": Labels,
+    "course": dict[str, Any],
+    "sources": dict[str, tuple[int, str]],
     "absent": dict[str, str],
     "rules": dict[str, Annotated[float, msgspec.Meta(gt=0)] | None],
     "replicas": dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]],

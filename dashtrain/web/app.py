@@ -12,6 +12,7 @@ from dashtrain.diagnosis.verdicts import Verdicts
 from dashtrain.errors import ArgumentError, DashtrainError
 from dashtrain.hosting import answers, plumbing
 from dashtrain.hosting.api import api_routes
+from dashtrain.hosting.dl4j import Receiver
 from dashtrain.hosting.gate import Gate
 from dashtrain.hosting.ingest import Ingest
 from dashtrain.hosting.keys import Keys
@@ -51,7 +52,8 @@ class Dashboard(Dash):
         server.register_error_handler(DashtrainError, answers.explain)
         server.register_error_handler(413, answers.explain_size)
         server.register_blueprint(train_routes(context))  # Before Dash's own, so that `/` is ours.
-        server.register_blueprint(api_routes(self._catalog, settings, self._ingest))
+        server.register_blueprint((receiver := Receiver(self._ingest)).routes(settings))
+        server.register_blueprint(api_routes(self._catalog, settings, self._ingest, receiver.skipped))
         server.register_blueprint(sign_in_routes(settings, self._keys))
         server.register_blueprint(download_routes(self._catalog))
         plumbing.install(server, settings, self._catalog, self.csp_hashes)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from dash import html
 
-from dashtrain.analysis.sampling import LOSS
 from dashtrain.analysis.smoothing import trend
 from dashtrain.diagnosis.wording import titles
 from dashtrain.store.curves import ALL_STEPS, Curve
@@ -30,7 +29,7 @@ def clock(subject: Subject) -> Clock | None:
     kind = subject.view.x_axis
     if kind == "step":
         return None
-    steps, seconds = subject.data.read_step_times(LOSS, subject.view.zoom)
+    steps, seconds = subject.data.read_step_times(subject.loss, subject.view.zoom)
     if len(steps) < 2:
         return None
     seconds = np.maximum.accumulate(seconds)
@@ -113,6 +112,7 @@ def scalar_card(
     csv: str,
     *,
     from_zero: bool = False,
+    controls: Sequence[Any] = (),
 ) -> list[Any]:
     """A range that the viewer has chosen gets its trend."""
     log, clip, switches = _switches(subject.view, key, [curve])
@@ -123,7 +123,7 @@ def scalar_card(
         widgets.graph(key, figure),
         hint=guide.good,
         value=formats.number(curve.values[-1]),
-        controls=switches,
+        controls=[*controls, *switches],
         footer=line
         and _("Trend of these steps (dashed): {slope} a step").format(slope=formats.number(line.slope)),
         csv=csv,

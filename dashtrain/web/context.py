@@ -15,6 +15,7 @@ from dashtrain.analysis.sampling import Extremes
 from dashtrain.diagnosis.findings import Finding
 from dashtrain.diagnosis.verdicts import Verdict, Verdicts
 from dashtrain.errors import NotFound
+from dashtrain.losses import likely_loss
 from dashtrain.recent import Recent
 from dashtrain.settings import Settings
 from dashtrain.store.catalog import Catalog, SessionData, Survey
@@ -73,6 +74,19 @@ class Subject:
     @property
     def findings(self) -> list[Finding]:
         return self.verdict.findings if self.verdict else []
+
+    @cached_property
+    def scalars(self) -> list[str]:
+        return self.data.list_series("scalar")
+
+    @cached_property
+    def loss(self) -> str:
+        """The scalar that leads the charts: the viewer's choice, else the training loss."""
+        return (
+            chosen
+            if (chosen := self.view.text("loss")) and chosen in self.scalars
+            else likely_loss(self.scalars)
+        )
 
     def sampling(self, most_buckets: int | None = None) -> Extremes:
         buckets = self.context.settings.max_chart_points

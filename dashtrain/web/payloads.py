@@ -89,7 +89,7 @@ def model_graph(graph: Graph) -> Json:
     for edge in graph.edges:
         inputs[index[edge.target]].append(index[edge.source])
     return {
-        "vertexNames": list(index),
+        "vertexNames": [tables.shown_name(vertex) for vertex in graph.vertices],
         "vertexTypes": [vertex.type for vertex in graph.vertices],
         "vertexInputs": inputs,
         "vertexInfo": [dict(tables.layer_details(vertex, grouped=False)) for vertex in graph.vertices],
@@ -155,7 +155,11 @@ def _histograms(data: WorkerData, vertex: Vertex, kind: Kind) -> Json | None:
 
 def system(session: SessionData, settings: Settings) -> Json:
     # Workers that share a process share an entry.
-    processes = {(row.host, row.process): row.name for row in reversed(session.workers.values())}
+    # A DL4J worker has no process id, and is named after its JVM and its thread.
+    processes = {
+        (row.host, row.process, "" if row.process else row.name.rpartition("_")[0]): row.name
+        for row in reversed(session.workers.values())
+    }
     result: Json = {
         "updateTimestamp": milliseconds(session.row.updated),
         "memory": {},

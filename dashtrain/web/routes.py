@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from urllib.parse import urlencode
 
 from flask import Blueprint, Response, jsonify, redirect, request
 from werkzeug.wrappers import Response as AnyResponse
@@ -31,9 +32,9 @@ class _Current:
         return chosen if chosen is not None and self._catalog.has(chosen) else self._catalog.survey().newest
 
     def answer(self, empty: Json, make: Callable[[SessionData, WorkerData], Json]) -> Response:
-        """About the session and worker in the query, else the current ones."""
+        """About the session and worker in the address, else the current ones."""
         current = self.session()
-        wanted = request.args.get("session") or current
+        wanted = (request.view_args or {}).get("session") or request.args.get("session") or current
         if wanted is None:
             return jsonify(empty)
         with self._catalog.open(wanted) as session:
@@ -96,30 +97,45 @@ def train_routes(context: Context) -> Blueprint:
         return text("")
 
     @routes.get("/train/overview/data")
+    @routes.get("/train/<path:session>/overview/data")
     @needs("viewer")
-    def overview() -> Response:
+    def overview(**_: str) -> Response:
         return current.answer(
             payloads.NO_OVERVIEW, lambda session, data: payloads.overview(session, data, settings)
         )
 
     @routes.get("/train/model/graph")
+    @routes.get("/train/<path:session>/model/graph")
     @needs("viewer")
-    def graph() -> Response:
+    def graph(**_: str) -> Response:
         return current.answer(
             payloads.model_graph(Graph()), lambda _, data: payloads.model_graph(data.read_graph())
         )
 
     @routes.get("/train/model/data/<index>")
+    @routes.get("/train/<path:session>/model/data/<index>")
     @needs("viewer")
-    def layer(index: str) -> Response:
+    def layer(index: str, **_: str) -> Response:
         number = parse_whole(index, "A vertex's index")
         return current.answer(
             payloads.NO_LAYER, lambda session, data: payloads.layer(session, data, number, settings)
         )
 
     @routes.get("/train/system/data")
+    @routes.get("/train/<path:session>/system/data")
     @needs("viewer")
-    def system() -> Response:
+    def system(**_: str) -> Response:
         return current.answer(payloads.NO_SYSTEM, lambda session, _: payloads.system(session, settings))
+
+    @routes.get("/train/<path:session>/info")
+    @needs("viewer")
+    def session_info(session: str) -> Response:
+        with catalog.open(session) as found:
+            return jsonify({found.row.id: payloads.session_info(found)})
+
+    @routes.get("/train/<path:session>/<any(overview, model, system):page>")
+    @needs("viewer")
+    def session_page(session: str, page: str) -> AnyResponse:
+        return redirect(f"{context.path(f'/train/{page}')}?{urlencode({**request.args, 'session': session})}")
 
     return routes

@@ -35,8 +35,17 @@ def model_rows(model: dict[str, Any], *, grouped: bool = True) -> Rows:
     ]
 
 
+def shown_name(vertex: Vertex) -> str:
+    """DL4J stores a layer's statistics under its number, whatever it is called."""
+    return str(vertex.info.get("label", vertex.name))
+
+
 def layer_rows(vertex: Vertex, *, grouped: bool = True) -> Rows:
-    return [(_("Name"), vertex.name), (_("Type"), vertex.type), *layer_details(vertex, grouped=grouped)]
+    return [
+        (_("Name"), shown_name(vertex)),
+        (_("Type"), vertex.type),
+        *layer_details(vertex, grouped=grouped),
+    ]
 
 
 def layer_details(vertex: Vertex, *, grouped: bool = True) -> Rows:
@@ -81,9 +90,11 @@ def hardware_rows(state: SystemState) -> Rows:
     if not hardware:
         return []
     devices = hardware.get("devices", [])
+    limits = {"process_memory": _("Process memory limit"), "host_memory": _("Host memory")}
+    if "heap_memory" in hardware:
+        limits = {"heap_memory": _("JVM heap limit"), "off_heap_memory": _("Off-heap limit")}
     return [
-        (_("Process memory limit"), formats.size(hardware.get("process_memory"))),
-        (_("Host memory"), formats.size(hardware.get("host_memory"))),
+        *((label, formats.size(hardware.get(key))) for key, label in limits.items()),
         (_("Processors"), str(hardware.get("processors", ""))),
         (_("Devices"), str(len(devices))),
         *_device_rows(devices),
@@ -128,7 +139,9 @@ def source_label(key: str) -> str:
         return _("Device {number}").format(number=key.removeprefix("device"))
     if key.startswith("generation"):
         return _("Generation {number}").format(number=key.removeprefix("generation"))
-    return {"process": _("Process"), "host": _("Host")}.get(key, key)
+    return {"process": _("Process"), "host": _("Host"), "heap": _("JVM heap"), "off_heap": _("Off-heap")}.get(
+        key, key
+    )
 
 
 def _whole(value: int | None, grouped: bool) -> str:

@@ -9,7 +9,7 @@ from dashtrain.records import MAX_STEP
 from dashtrain.store.curves import ALL_STEPS, StepRange
 
 _MAX_LIST = 40
-_LASTING = ("session", "worker", "x", "smooth", "pick")  # From page to page.
+_LASTING = ("session", "worker", "x", "smooth", "pick", "loss")  # From page to page.
 
 
 @dataclass(frozen=True)

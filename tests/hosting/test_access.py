@@ -21,7 +21,13 @@ PUBLIC = {
     "GET /assets/<path:filename>",
     "GET /_favicon.ico",
 }
-WRITERS = {"GET /api/v1/batches", "POST /api/v1/batches", "GET /api/v1/progress", "PATCH /api/v1/session"}
+WRITERS = {
+    "GET /api/v1/batches",
+    "POST /api/v1/batches",
+    "GET /api/v1/progress",
+    "PATCH /api/v1/session",
+    "POST /remoteReceive",
+}
 ADMINS = {
     "GET /_reload-hash",
     "GET /added",
@@ -60,14 +66,16 @@ def test_every_route_and_callback_under_each_role(store, role, read_only):
     ]
     assert set(routes) >= PUBLIC | WRITERS | ADMINS
     for route in routes:
-        method, rule = route.split()
+        method, rule = route.split(" ", 1)
         least = 0 if route in PUBLIC else 2 if route in WRITERS else 3 if route in ADMINS else 1
         assert least != 1 or method == "GET" or route in VIEWERS_POST
         form = {"token": make_token(store, "viewer")} if route == "POST /sign-in" else None
         path = re.sub(
             r"<[^>]*>",
             "0",
-            rule.replace("<string:package_name>/<path:fingerprinted_path>", "dash/dcc/async-graph.js"),
+            rule.replace("<any(overview, model, system):page>", "model").replace(
+                "<string:package_name>/<path:fingerprinted_path>", "dash/dcc/async-graph.js"
+            ),
         )
         with app.server.test_client().open(path, method=method, headers=headers, data=form) as answer:
             assert is_refused(answer) == (level < least), (route, answer.status_code)

@@ -8,7 +8,6 @@ from dash import dcc, html
 
 from dashtrain.analysis import configs
 from dashtrain.analysis.comparing import MOST_STEPS, Pair, Parting
-from dashtrain.analysis.sampling import LOSS
 from dashtrain.names import natural_key
 from dashtrain.records import Kind
 from dashtrain.web import cards, formats, picks, widgets
@@ -86,9 +85,11 @@ class _Comparison:
         self._axis = cards.plain_axis(self._first, " ".join(row.id for row in rows), None)
 
     def parts(self, actions: list[Any]) -> dict[str, list[Any]]:
-        names = {name for each in self._subjects for name in each.data.list_series("scalar")}
+        names = {name for each in self._subjects for name in each.scalars}
+        losses = {each.loss for each in self._subjects}
+        names -= losses if len(losses) == 1 else set()
         wanted = (self._view.text("scalars") or "").casefold()
-        others = sorted((name for name in names - {LOSS} if wanted in name.casefold()), key=natural_key)
+        others = sorted((name for name in names if wanted in name.casefold()), key=natural_key)
         scalars: list[Any] = [
             html.Section(
                 self._overlay(name, Guide(name, "", "")),
@@ -103,17 +104,19 @@ class _Comparison:
         ]
         return {
             "compare-members": [*legend, html.Div([self._switch, *actions], className="controls")],
-            "compare-loss": self._overlay(LOSS, guides()["overlay"]) if LOSS in names else [],
+            "compare-loss": self._overlay(None, guides()["overlay"]),
             "compare-config": self._differences(),
             "compare-layers": self._layers() if len(self._subjects) > 1 else [],
-            "compare-scalars": scalars
-            + (cards.filter_notes(len(others), MOST_SCALARS) if names - {LOSS} else []),
+            "compare-scalars": scalars + (cards.filter_notes(len(others), MOST_SCALARS) if names else []),
         }
 
-    def _overlay(self, name: str, guide: Guide) -> list[Any]:
+    def _overlay(self, name: str | None, guide: Guide) -> list[Any]:
+        """None stands for each session's loss, whatever it is called."""
         sampling = self._first.sampling(_BUCKETS)
         curves = [
-            each.data.read_curve("scalar", name, buckets=sampling.buckets, within=sampling.within)
+            each.data.read_curve(
+                "scalar", name or each.loss, buckets=sampling.buckets, within=sampling.within
+            )
             for each in self._subjects
         ]
         members = [
@@ -121,6 +124,9 @@ class _Comparison:
             for label, group in self._groups.items()
             if (having := [at for at in group if len(curves[at].steps)])
         ]
+        if not members:
+            return []
+        name = name or self._first.loss
         is_grouped = any(len(member.curves) > 1 for member in members)
         footer = (
             _("Line: the mean of a group. Band: from its least to its greatest value.")
@@ -188,7 +194,10 @@ class _Comparison:
         spread = _("At most {count} evenly spread reports. Zoom in for each one.").format(count=MOST_STEPS)
         return widgets.card(
             guide.title,
-            html.Div([html.P(_verdict(pair, found), className="verdict"), body], className="stack"),
+            html.Div(
+                [html.P(_verdict(pair, found, self._first.loss), className="verdict"), body],
+                className="stack",
+            ),
             hint=guide.good,
             controls=controls,
             footer=spread if len(lines.steps) == MOST_STEPS else None,
@@ -201,7 +210,7 @@ class _Comparison:
         )
 
 
-def _verdict(pair: Pair, found: Parting | None) -> str:
+def _verdict(pair: Pair, found: Parting | None, loss: str) -> str:
     if found is None:
         return _("They agree in every report that both have.")
     if found.agreed_at is None:
@@ -212,7 +221,7 @@ def _verdict(pair: Pair, found: Parting | None) -> str:
         text = _("They part after step {before}. By step {step}, {name} differs most ({kind}).")
     steps = {"step": formats.count(found.step), "before": formats.count(found.agreed_at)}
     text = text.format(name=found.name, kind=kind_label(found.kind), **steps)
-    if (step := pair.loss_parting(LOSS, found.agreed_at or 0)) is None:
+    if (step := pair.loss_parting(loss, found.agreed_at or 0)) is None:
         return text
     return f"{text} " + _("Their losses first differ at step {step}.").format(step=formats.count(step))
 

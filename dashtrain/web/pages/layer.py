@@ -95,7 +95,7 @@ class _LayerCards:
         rows = tables.layer_details(vertex)
         if sources := [edge.source for edge in self._graph.edges if edge.target == vertex.name]:
             rows.append((_("Fed by"), ", ".join(["…", *sources[-3:]] if len(sources) > 4 else sources)))
-        return widgets.card(vertex.name, widgets.table(rows), value=vertex.type)
+        return widgets.card(tables.shown_name(vertex), widgets.table(rows), value=vertex.type)
 
     def _named(
         self, key: str, kind: str, groups: list[tuple[Lines, list[str], str]], *, log: bool = True

@@ -13,7 +13,7 @@ from dashtrain.analysis.overview import (
     read_throughput,
     read_trends,
 )
-from dashtrain.analysis.sampling import LOSS
+from dashtrain.losses import likely_loss
 from dashtrain.names import natural_key
 from dashtrain.web import cards, findings, formats, tables, widgets
 from dashtrain.web.context import Subject
@@ -27,7 +27,7 @@ from dashtrain.web.view import View
 
 MOST_SCALARS = 12
 MOST_CONFIG_ROWS = 200
-_FEW_SCALARS = 4
+_FEW_SCALARS, _MOST_CHOICES = 4, 20
 _LAYER_BUCKETS = 128  # These charts are small, and have many lines each.
 _KINDS = {"ratios": "updates", "gradients": "gradients", "updates": "updates", "activations": "activations"}
 _SLOTS = ("notices", "loss", "ratios", "heat", "activations", "gradients", "updates")
@@ -70,11 +70,7 @@ def _render(subject: Subject) -> Parts:
         "model-table": widgets.card(_("Model"), widgets.table(_model_rows(performance.model))),
         "performance": widgets.card(_("Performance"), widgets.table(tables.performance_rows(performance))),
         "throughput": _throughput(subject, axis),
-        **(
-            subject.at_leisure("scalars", scalars)
-            if len(data.list_series("scalar")) > _FEW_SCALARS
-            else scalars()
-        ),
+        **(subject.at_leisure("scalars", scalars) if len(subject.scalars) > _FEW_SCALARS else scalars()),
         "config": _config(data.read_facts("config")),
     }
     return {(name, "children"): children for name, children in parts.items()}
@@ -100,12 +96,22 @@ def _notices(subject: Subject) -> list[Any]:
 
 def _loss(subject: Subject, axis: StepAxis) -> list[Any]:
     sampling, guide = subject.sampling(), guides()["loss"]
-    curve = subject.data.read_curve("scalar", LOSS, buckets=sampling.buckets, within=sampling.within)
-    if not len(curve.steps):
-        return cards.empty_card(guide, _("No loss yet. Call session.log(loss=loss) in the training loop."))
-    return cards.scalar_card(
-        subject, axis, "loss", guide, curve, cards.csv_link(subject, "scalars", name=LOSS)
+    curve = subject.data.read_curve("scalar", subject.loss, buckets=sampling.buckets, within=sampling.within)
+    others = sorted(subject.scalars, key=lambda name: ("loss" not in name.casefold(), natural_key(name)))
+    choices = [widgets.choose(name, {"loss": name}, "item") for name in others[:_MOST_CHOICES]]
+    is_plain = others == ["loss"] or not others
+    menu = (
+        []
+        if is_plain
+        else [widgets.menu(subject.loss if len(curve.steps) else _("Choose a scalar"), choices)]
     )
+    if not len(curve.steps):
+        why = widgets.empty(_("No loss yet. Call session.log(loss=loss) in the training loop."))
+        return widgets.card(guide.title, why, hint=guide.good, controls=menu)
+    if subject.loss != likely_loss(subject.scalars):
+        guide = Guide(subject.loss, "", "")
+    link = cards.csv_link(subject, "scalars", name=subject.loss)
+    return cards.scalar_card(subject, axis, "loss", guide, curve, link, controls=menu)
 
 
 def _layer_cards(subject: Subject, axis: StepAxis) -> dict[str, list[Any]]:
@@ -196,7 +202,7 @@ def _throughput(subject: Subject, axis: StepAxis) -> list[Any]:
 
 
 def _scalars(subject: Subject, axis: StepAxis) -> list[Any]:
-    names = [name for name in subject.data.list_series("scalar") if name != LOSS]
+    names = [name for name in subject.scalars if name != subject.loss]
     if not names:
         return [
             html.P(

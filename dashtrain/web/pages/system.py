@@ -104,9 +104,10 @@ def _render(subject: Subject) -> Parts:
                 share=formats.number(100 * overhead.seconds / overhead.runtime)
             )
         )
+    where = _("Process {process} on {host}") if worker.process else "{host}"
     parts = {
         "process": [
-            html.H2(_("Process {process} on {host}").format(process=worker.process, host=worker.host)),
+            html.H2(where.format(process=worker.process, host=worker.host)),
             html.P(_("Times are since the session started."), className="hint"),
             html.Div(widgets.segments("window", labels, window), className="controls"),
         ],

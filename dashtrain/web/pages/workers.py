@@ -6,7 +6,6 @@ from typing import Any
 
 from dash import html
 
-from dashtrain.analysis.sampling import LOSS
 from dashtrain.analysis.workers import durations, read_lanes, split
 from dashtrain.diagnosis.findings import Finding
 from dashtrain.diagnosis.pace import LEAST_STEPS
@@ -189,14 +188,14 @@ def _losses(team: _Team) -> list[Any]:
     sampling, indices = subject.sampling(128), list(subject.session.workers)
     for place in team.some(MOST_LOSSES):
         data = subject.session.worker(team.names[place])
-        curve = data.read_curve("scalar", LOSS, buckets=sampling.buckets, within=sampling.within)
+        curve = data.read_curve("scalar", subject.loss, buckets=sampling.buckets, within=sampling.within)
         if len(curve.steps):
             label = _("worker {name}").format(name=team.names[place])
             members.append(Member(label, SERIES[indices[place] % len(SERIES)], [curve]))
     if not members:
         return cards.empty_card(guide, _("No loss yet. Call session.log(loss=loss) in the training loop."))
     keys = [widgets.key(each.colour, each.label) for each in members] if len(members) <= len(SERIES) else []
-    link = cards.csv_link(subject, "scalars", name=LOSS, all="1")
+    link = cards.csv_link(subject, "scalars", name=subject.loss, all="1")
     return cards.overlay_card(
         subject, team.axis, "losses", guide, members, link, [*keys, _showing(MOST_LOSSES, team)]
     )

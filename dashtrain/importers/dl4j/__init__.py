@@ -1,0 +1,1 @@
+"""What a Deeplearning4j job sends and stores."""

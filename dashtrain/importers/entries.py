@@ -1,0 +1,90 @@
+"""What every importer is given, and what it gives."""
+
+import hashlib
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dashtrain.kernels.summary import histogram_range
+from dashtrain.names import MAX_NAME_LENGTH, storable
+from dashtrain.records import (
+    Bins,
+    Layout,
+    Origin,
+    Record,
+    TableKind,
+    TensorTable,
+    pack_cells,
+    pack_histograms,
+)
+
+# A folder or a file of such a name says little, so the one above it joins the session's name.
+_COMMON_NAME = re.compile(
+    r"train(ing)?|val(id(ation)?)?|eval|test|logs?|runs?|tb|tensorboard|metrics|history|version_\d+",
+    re.IGNORECASE,
+)
+
+
+class Value(NamedTuple):
+    name: str
+    step: int
+    time: float | None
+    value: float
+
+
+Entry: TypeAlias = tuple[Origin, Value | Record]
+
+
+@dataclass
+class Source:
+    """A file. Its reader keeps `done` up to date, and counts in `notes` what it left out."""
+
+    path: Path
+    is_named: bool = True  # By the user, rather than found in a folder.
+    decimal: str | None = None
+    done: float = 0.0
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def origin(self, place: Path, name: str | None = None, worker: str = "0") -> Origin:
+        """`place` is the folder or file that makes a session. `name` tells apart several in one file."""
+        key = hashlib.sha256(os.fsencode(place) + repr(name).encode()).hexdigest()
+        if name is None:
+            parts = [place.name if place.is_dir() else place.stem]
+            for parent in place.parents[:2]:
+                parts = [parent.name, *parts] if parent.name and _COMMON_NAME.fullmatch(parts[0]) else parts
+            name = "/".join(parts) or "import"
+        name, worker = storable(name)[: MAX_NAME_LENGTH - 9], storable(worker)
+        writer = hashlib.sha256(f"{key} {worker}".encode()).hexdigest()[:32]
+        rank = int(worker) if re.fullmatch(r"[0-9]{1,9}", worker) else None
+        return Origin(writer, f"{name}-{key[:8]}", name, None, worker, rank, "", 0, 0.0, 0)
+
+
+class Tensor(NamedTuple):
+    layer: str
+    shape: tuple[int, ...]
+    row: dict[str, float]
+    bins: Bins | None
+
+
+def as_table(kind: TableKind, tensors: Mapping[str, Tensor]) -> TensorTable:
+    layers, shapes, rows, bins = zip(*tensors.values(), strict=True)
+    columns = tuple(sorted({column for row in rows for column in row}))
+    cells = np.array([[row.get(column, math.nan) for row in rows] for column in columns], np.float64)
+    layout = Layout(tuple(map(storable, tensors)), tuple(map(storable, layers)), shapes, columns)
+    return TensorTable(kind, layout, pack_cells(cells), pack_histograms(bins) if any(bins) else None)
+
+
+def equal_bins(low: float, high: float, counts: NDArray[np.generic]) -> Bins:
+    """Where the bounds coincide the counts say nothing of the shape, and all go to the middle."""
+    whole, widened = counts.astype(np.int64), histogram_range(low, high, len(counts))
+    if widened == (low, high):
+        return Bins(low, high, whole)
+    return Bins(*widened, whole.sum() * (np.arange(len(whole)) == len(whole) // 2))

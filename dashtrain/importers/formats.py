@@ -1,0 +1,51 @@
+"""Finding files, and telling by its content what each one is."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dashtrain.errors import ArgumentError, NotALog, Unreadable
+from dashtrain.importers.dl4j.files import MAPDB_ADVICE, read_stats_file
+from dashtrain.importers.entries import Entry, Source
+from dashtrain.importers.events import is_event_file, read_events
+from dashtrain.importers.rows import read_rows
+from dashtrain.names import natural_key
+
+_NAMED_LIKE_A_LOG = re.compile(
+    r".*(tfevents.*|trainer_state\.json|\.(csv|tsv|jsonl|sqlite|dl4j))", re.IGNORECASE
+)
+
+
+def find_files(paths: Iterable[Path], decimal: str | None) -> list[Source]:
+    """A folder's in natural order, so that what was written later wins. Hidden folders are passed over."""
+    found: dict[Path, Source] = {}
+    for path in (each.expanduser().resolve() for each in paths):
+        if path.is_file():
+            found[path] = Source(path, True, decimal)
+        elif not path.is_dir():
+            raise ArgumentError(f"There is no file or folder at {path}. Check the path.")
+        for folder, folders, names in os.walk(path):
+            folders[:] = sorted((each for each in folders if not each.startswith(".")), key=natural_key)
+            for file in (
+                Path(folder, name) for name in sorted(names, key=natural_key) if not name.startswith(".")
+            ):
+                if file.is_file():
+                    found.setdefault(file, Source(file, False, decimal))
+    return list(found.values())
+
+
+def read_entries(source: Source) -> Iterator[Entry]:
+    """Raises `NotALog` for a file that may well lie among logs, and else `Unreadable`."""
+    with source.path.open("rb") as file:
+        head = file.read(256)
+    refusal = Unreadable if _NAMED_LIKE_A_LOG.fullmatch(source.path.name) else NotALog
+    if not head:
+        raise refusal("It is empty. Its job may not have written yet, or a copy failed.")
+    if head.startswith(b"version https://git-lfs"):
+        raise refusal("It is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+    if head.startswith((b"J\x01", b"J\x02")):
+        raise Unreadable(MAPDB_ADVICE)
+    if head.startswith(b"SQLite format 3\0"):
+        return read_stats_file(source)
+    return read_events(source) if is_event_file(head) else read_rows(source)
