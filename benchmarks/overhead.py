@@ -89,7 +89,7 @@ def compare(name: str, seconds: float, folder: Path) -> None:
     show(f"{title}: wall time", 100 * (watched / plain - 1), "% more")
     show(f"{title}: wall time, second half", 100 * (late[1] / late[0] - 1), "% more")
     show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain, "% of the time")
-    one, other = side_by_side(name, seconds / 5, None)[0][-1]
+    one, other = side_by_side(name, min(seconds / 5, 24), None)[0][-1]
     show(f"{title}: two plain jobs differ by", 100 * abs(one / other - 1), "%")
 
 
@@ -106,7 +106,11 @@ def main() -> None:
     )
     os.environ["DASHTRAIN_RULES"] = "not_learning=off"  # The labels are random, and it would say so.
     NUMBA.wait()  # Its cache is filled once per installation, not per job.
-    cases = {"transformer": 120.0} if scale > 1 else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
+    cases = (
+        {"transformer": 120.0, "CNN": 60 * scale}
+        if scale > 1
+        else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
+    )
     for name, seconds in cases.items():
         compare(name, seconds, folder)
 

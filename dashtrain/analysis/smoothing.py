@@ -32,11 +32,17 @@ class Trend(NamedTuple):
     slope: float  # A step.
 
 
-def trend(curve: Curve, within: StepRange) -> Trend | None:
-    """Least squares over the finite values in the range. None if there are not two."""
+def trend(
+    curve: Curve, within: StepRange, shown: tuple[float, float] = (-math.inf, math.inf)
+) -> Trend | None:
+    """Least squares over the finite values in the range that are `shown`, not clipped.
+
+    None if there are not two.
+    """
     means = curve.means
     middles = means.firsts / 2 + means.lasts / 2
     used = (means.counts > 0) & (middles >= within[0]) & (middles <= within[1])
+    used &= (means.values >= shown[0]) & (means.values <= shown[1])
     if used.sum() < 2:
         return None
     x, y, weights = middles[used], means.values[used], means.counts[used]

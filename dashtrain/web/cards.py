@@ -13,6 +13,7 @@ from dashtrain.diagnosis.wording import titles
 from dashtrain.store.curves import ALL_STEPS, Curve
 from dashtrain.web import formats, widgets
 from dashtrain.web.context import Subject
+from dashtrain.web.figures import scales
 from dashtrain.web.figures.base import Figure, StepAxis
 from dashtrain.web.figures.clocks import Clock
 from dashtrain.web.figures.curves import has_outliers, scalar_figure
@@ -116,7 +117,10 @@ def scalar_card(
 ) -> list[Any]:
     """A range that the viewer has chosen gets its trend."""
     log, clip, switches = _switches(subject.view, key, [curve])
-    line = None if axis.zoom == ALL_STEPS else trend(curve, axis.zoom)
+    line = None
+    if axis.zoom != ALL_STEPS:
+        scale = scales.fit(curve.values, log=False, clip=clip and not log)
+        line = trend(curve, axis.zoom, (scale.low, scale.high))
     figure = scalar_figure(guide.title, curve, axis, log=log, clip=clip, from_zero=from_zero, trend=line)
     return widgets.card(
         guide.title,

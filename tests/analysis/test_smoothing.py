@@ -52,4 +52,5 @@ def test_a_trend_is_of_the_finite_values_in_its_range():
         [pytest.approx(1), pytest.approx(7)],
         pytest.approx(2),
     )
+    assert trend(Curve(np.arange(6), values), (0, 5), (0, 10)).slope == pytest.approx(2)
     assert trend(Curve(np.arange(6), values), (3, 4)) is None

@@ -43,7 +43,7 @@ def _skeleton(view: View) -> list[Any]:
         widgets.slot("heat", "tall"),
         html.Div(
             [html.H2(_("By layer")), widgets.text_filter(view, "layers", _("Filter layers"))],
-            className="heading",
+            className="heading if-followed",
         ),
         *(widgets.slot(name, "third") for name in ("activations", "gradients", "updates")),
         *(widgets.slot(name, "third") for name in ("model-table", "performance", "throughput")),
@@ -119,6 +119,8 @@ def _layer_cards(subject: Subject, axis: StepAxis) -> dict[str, list[Any]]:
     trends = read_trends(data, subject.sampling(_LAYER_BUCKETS), data.read_graph(), all_if_no_weights=True)
     absent = data.read_facts("absent")
     made = {name: _depth_card(subject, axis, name, getattr(trends, name), absent) for name in _KINDS}
+    if not absent and all(getattr(trends, name).is_empty for name in _KINDS):  # One card says it for all.
+        return {name: made[name] if name == "ratios" else [] for name in (*_KINDS, "heat")}
     return made | {"heat": _heat_card(subject, axis, trends, absent)}
 
 
