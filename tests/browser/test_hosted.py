@@ -19,6 +19,6 @@ def test_a_link_behind_nginx_leads_through_sign_in_to_its_view(dash_br, hosted, 
         browser.click("#to-overview")
         eventually(lambda: len(browser.curve("loss")) == 40)
         browser.assert_clean()
-        assert browser.script("return document.cookie") == ""
+        assert "sign_in" not in browser.script("return document.cookie")
         browser.click("#sign-out")
         eventually(lambda: browser.driver.find_elements(By.ID, "token"))

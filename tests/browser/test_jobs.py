@@ -222,9 +222,16 @@ def test_no_page_has_a_serious_axe_violation_and_menus_work_by_keyboard(browser)
     ActionChains(browser.driver).send_keys(Keys.TAB, Keys.ENTER).perform()
     browser.click(".dash-dropdown-option", "s · ")
     browser.wait_for_text("#notices", "Worker 1")
-    browser.duo.find_element("#chart-menu summary").send_keys(Keys.ENTER)
+    browser.open("help")  # A list that closes takes the focus back, a moment later.
     browser.wait_for_text("#chart-options", "Smoothing")
-    ActionChains(browser.driver).send_keys(*[Keys.TAB] * 8, "10-20").perform()
+    browser.duo.find_element("#chart-menu summary").send_keys(Keys.ENTER)
+
+    def tab_reaches_the_steps():
+        ActionChains(browser.driver).send_keys(Keys.TAB).perform()
+        return browser.script("return document.activeElement.matches('#chart-menu input')")
+
+    eventually(tab_reaches_the_steps)
+    ActionChains(browser.driver).send_keys("10-20").perform()
     browser.wait_for_text("#zoom", "Steps 10–20")
 
 
