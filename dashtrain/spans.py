@@ -1,6 +1,7 @@
 """Timed phases as arrays: their fields, the names that have a meaning, and their packed record."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,7 +41,8 @@ def phase_key(name: str) -> tuple[object, ...]:
 
 def pack_spans(rows: Sequence[SpanRow], shift: float = 0.0) -> Spans:
     """`shift` is added to each start."""
-    names, steps, starts, seconds, examples, covers = zip(*rows, strict=True)
+    # `zip(*rows)` would hold an iterator for each row, and so bring about full garbage collections.
+    names, steps, starts, seconds, examples, covers = (list(map(itemgetter(at), rows)) for at in range(6))
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     start, duration, within = np.array(starts), np.array(seconds), ~np.array(covers)
     spans = np.zeros(len(rows), SPAN)

@@ -25,6 +25,8 @@ from dashtrain.recording.values import as_number
 from dashtrain.records import KINDS
 from dashtrain.spans import OTHER
 
+_PLAIN = (float, int)
+
 
 class Watcher:
     """The first optimizer counts steps. Without one, each backward pass is a step."""
@@ -183,9 +185,7 @@ class Watcher:
         counts = tap is self._counting_tap()
         if counts:
             # A rate that is a tensor may live on a device, so it is read at reports only.
-            rates = [
-                rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), float | int)
-            ]
+            rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), _PLAIN)]
             if self._recorder.see_rates(self._upcoming, rates):
                 self._prepare()
         self._measuring.pop(tap, None)

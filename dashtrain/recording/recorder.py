@@ -112,7 +112,9 @@ class Recorder:
             place = self.clock.place(numbers, explicit)
             for name, number in numbers.items():
                 self.writer.put_value((name, place, seconds, number, explicit is None))
-            if (loss := numbers.get("loss")) is not None:
+            if type(loss := numbers.get("loss")) is float and not self._losses:
+                self._see_loss(place, loss)
+            elif loss is not None:
                 self._losses.append((place, loss))
             # A loss on a device is judged once it has arrived, a step or two late.
             while self._losses and not is_pending(self._losses[0][1]):
@@ -120,9 +122,8 @@ class Recorder:
                 self._see_loss(place, loss() if callable(loss) else loss)
 
     def _see_loss(self, step: int, loss: float) -> None:
-        coming = max(step + 1, self.clock.next_step)
         if self._trigger.loss_broke(loss):
-            self._burst(coming, 1)
+            self._burst_after(step, 1)
             # The step itself can no longer be measured, but its batch can be named.
             batches = dict([(self.clock.step, self._metadata), self._ended])
             metadata = batches.get(step)
@@ -131,7 +132,7 @@ class Recorder:
                 draft.seal(self.now(), {}, metadata)
                 self.writer.put(draft.build)
         elif self._trigger.loss_jumped(loss):
-            self._burst(coming)
+            self._burst_after(step)
 
     def see_rates(self, step: int, rates: list[float]) -> bool:
         """Given each group's learning rate just before a step, whether one has jumped."""
@@ -142,8 +143,8 @@ class Recorder:
         self.schedule.burst(step)
         return True
 
-    def _burst(self, first: int, steps: int = BURST_STEPS) -> None:
-        self.schedule.burst(first, steps)
+    def _burst_after(self, step: int, steps: int = BURST_STEPS) -> None:
+        self.schedule.burst(max(step + 1, self.clock.next_step), steps)
         if self.on_burst:
             self.on_burst()
 

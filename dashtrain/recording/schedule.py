@@ -48,7 +48,8 @@ class Schedule:
         )
 
     def _is_regular(self, step: int) -> bool:
-        interval = self._interval
+        if step % (interval := self._interval):
+            return False
         while interval * STEPS_PER_INTERVAL < step:
             interval *= 2
         return step % interval == 0

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from dashtrain.recording.progress import StepClock
 from dashtrain.records import Record
 from dashtrain.spans import BACKWARD, DATA, FORWARD, MAX_SPAN_NAMES, OTHER, STEP, SpanRow, pack_spans
 
-SEND_SECONDS = 2.0
+SEND_SECONDS, LATER_SEND_SECONDS, _EARLY_SECONDS = 2.0, 5.0, 30.0
 MAX_MARKS = 2000  # In one step.
 MAX_WAITING = 200_000  # Steps, and spans of the user's, that the writer has not taken yet.
 _HOLD_SECONDS = 10.0
@@ -23,7 +23,9 @@ _AFTER_FORWARD = ""  # What follows shows which phase this is.
 
 # From `perf_counter`, on a GPU together with an event that is read later.
 Stamp: TypeAlias = float | tuple[float, Any]
-_Step: TypeAlias = tuple[int, list[str], list[Stamp], int | None]
+# Tuples of plain values leave the garbage collector's books. Lists that wait for the writer would grow old,
+# and bring about full collections, each of which takes a tenth of a second beside torch.
+_Step: TypeAlias = tuple[int, tuple[str, ...], tuple[Stamp, ...], int | None]
 
 
 class Timeline:
@@ -43,7 +45,8 @@ class Timeline:
         self._spans: deque[SpanRow] = deque()
         self._held: list[SpanRow] = []
         self._device_end = 0.0
-        self._next_send = time.monotonic() + SEND_SECONDS
+        self._began = time.monotonic()
+        self._next_send = self._began + SEND_SECONDS
 
     def start_marking(self) -> None:
         self.is_marking, self._thread = True, threading.get_ident()
@@ -94,7 +97,7 @@ class Timeline:
             return
         self._stamps.append(now := self.stamp())
         if len(self._steps) < MAX_WAITING:
-            self._steps.append((step, self._phases, self._stamps, self._fetched or examples))
+            self._steps.append((step, tuple(self._phases), tuple(self._stamps), self._fetched or examples))
         self._phases, self._stamps, self._fetched = [self.idle], [now], None
         self._thread = threading.get_ident()
 
@@ -117,9 +120,10 @@ class Timeline:
 
     def take(self, offset: float, *, urgent: bool) -> Record | None:
         """For the writer thread. `offset` is from the system's clock to the session's."""
-        if not (urgent or time.monotonic() >= self._next_send or len(self._spans) > _BATCH_SPANS):
+        now = time.monotonic()
+        if not (urgent or now >= self._next_send or len(self._spans) > _BATCH_SPANS):
             return None
-        self._next_send = time.monotonic() + SEND_SECONDS
+        self._next_send = now + (SEND_SECONDS if now - self._began < _EARLY_SECONDS else LATER_SEND_SECONDS)
         steps = [self._steps.popleft() for _ in range(len(self._steps))]
         rows = self._held + [self._spans.popleft() for _ in range(len(self._spans))]
         for step in steps:
@@ -133,7 +137,9 @@ class Timeline:
             rows = [row for row in rows if row[1] not in waiting]
         return pack_spans(rows, time.time() + offset - time.perf_counter()) if rows else None
 
-    def _rows(self, step: int, phases: list[str], stamps: list[Stamp], examples: int | None) -> list[SpanRow]:
+    def _rows(
+        self, step: int, phases: Sequence[str], stamps: Sequence[Stamp], examples: int | None
+    ) -> list[SpanRow]:
         """A phase that the user times under its own name is left to them."""
         times, names, rows = self._seconds(stamps), self._names, []
         count = -1 if examples is None else examples
@@ -144,7 +150,7 @@ class Timeline:
                 rows.append((phase, step, start, end - start, -1, False))
         return rows
 
-    def _seconds(self, stamps: list[Any]) -> list[float]:
+    def _seconds(self, stamps: Sequence[Any]) -> Sequence[float]:
         """A device runs behind the host, so each of its steps starts no sooner than the last one ended."""
         if all(type(each) is float for each in stamps):
             return stamps

@@ -28,19 +28,21 @@ class Trigger:
         self._count += 1
         if self._count == 1:
             self._start = self._mean = loss
-        rise, mean = loss - self._mean, self._mean
-        if self._count <= _SETTLING:
-            least = 2 * abs(mean)
-        else:
-            least = max(8 * self._deviation, 0.3 * (self._start - mean), 0.3 * abs(mean))
-        jumped = rise > max(least, 1.5 * self._last_jump)
-        self._last_jump = rise if jumped else 0.995 * self._last_jump
-        rise = (
-            min(rise, least) if least else rise
-        )  # One wild value must not set the scale for those after it.
+        rise, jumped = loss - self._mean, False
+        if self._count <= _SETTLING or rise > 8 * self._deviation:
+            least = self._least_jump()
+            jumped = rise > max(least, 1.5 * self._last_jump)
+            # One wild value must not set the scale for those after it.
+            rise = min(rise, least) if least else rise
+        self._last_jump = loss - self._mean if jumped else 0.995 * self._last_jump
         self._mean += 0.1 * rise
         self._deviation += 0.1 * (abs(rise) - self._deviation)
         return jumped
+
+    def _least_jump(self) -> float:
+        if self._count <= _SETTLING:
+            return 2 * abs(self._mean)
+        return max(8 * self._deviation, 0.3 * (self._start - self._mean), 0.3 * abs(self._mean))
 
     def rate_jumped(self, rates: list[float]) -> tuple[float, float] | None:
         """Given each group's rate, one that has jumped: before and after."""

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import threading
 import time
@@ -9,6 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import dashtrain
 from dashtrain.errors import DashtrainWarning
+from dashtrain.recording.faults import Faults
+from dashtrain.recording.progress import StepClock
+from dashtrain.recording.timeline import Timeline
+from dashtrain.spans import SPAN
 from tests.helpers import finished, rows
 from tests.training import module, train, watched
 
@@ -130,3 +135,16 @@ def test_on_a_device_the_times_come_from_events_that_only_the_writer_waits_for()
     first, second = rows(dashtrain.read().spans(session.id), name="step")
     assert second["start"] - first["start"] == pytest.approx(3)
     assert waiters == {"dashtrain-writer"}
+
+
+def test_steps_that_wait_for_the_writer_do_not_burden_the_garbage_collector():
+    timeline = Timeline(StepClock(0), Faults())
+    timeline.start_marking()
+    gc.collect()
+    before = len(gc.get_objects())
+    for step in range(2000):
+        timeline.begin_forward()
+        timeline.end_step(step, 8)
+    gc.collect(0), gc.collect(1)
+    assert len(gc.get_objects()) - before < 200
+    assert len(timeline.take(0, urgent=True).packed) == 2 * 2000 * SPAN.itemsize
