@@ -106,11 +106,7 @@ def main() -> None:
     )
     os.environ["DASHTRAIN_RULES"] = "not_learning=off"  # The labels are random, and it would say so.
     NUMBA.wait()  # Its cache is filled once per installation, not per job.
-    cases = (
-        {"transformer": 120.0}
-        if scale > 1
-        else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
-    )
+    cases = {"transformer": 120.0} if scale > 1 else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
     for name, seconds in cases.items():
         compare(name, seconds, folder)
 
