@@ -11,7 +11,7 @@ from dashtrain.commands.options import store_option
 from dashtrain.commands.output import progress
 from dashtrain.errors import DashtrainError, NotALog, Unreadable
 from dashtrain.importers.formats import find_files
-from dashtrain.importers.importing import import_file
+from dashtrain.importers.importing import Importer
 from dashtrain.names import printable
 from dashtrain.transport.address import locate
 from dashtrain.transport.client import writer_for
@@ -30,12 +30,13 @@ def import_logs(paths: Sequence[Path], store: str | None, decimal: str | None) -
     """
     sources, taken, others, failures = find_files(paths, decimal), 0, 0, 0
     with closing(writer_for(locate(store))) as writer:
+        importer = Importer(writer)
         for source in sources:
             try:
                 with progress(
                     printable(source.path.name)[:40], shown=source.path.stat().st_size > 2**20
                 ) as reach:
-                    outcomes = import_file(source, writer, reach)
+                    outcomes = importer.take(source, reach)
             except Unreadable as error:
                 if isinstance(error, NotALog) and not source.is_named:
                     others += 1

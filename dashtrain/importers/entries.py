@@ -52,11 +52,15 @@ class Source:
     decimal: str | None = None
     done: float = 0.0
     notes: Counter[str] = field(default_factory=Counter)
+    is_whole: bool = False  # It holds all of its sessions' history, so if it is written anew, so are they.
+    resumes_at: int | None = None  # It takes the place of what earlier files said from this step on.
 
-    def origin(self, place: Path, name: str | None = None, worker: str = "0") -> Origin:
-        """`place` is the folder or file that makes a session. `name` tells apart several in one file."""
-        key = hashlib.sha256(os.fsencode(place) + repr(name).encode()).hexdigest()
-        if name is None:
+    def origin(
+        self, place: Path, part: str | None = None, name: str | None = None, worker: str = "0"
+    ) -> Origin:
+        """`place` is the folder or file that makes a session. `part` tells apart several in one file."""
+        key = hashlib.sha256(os.fsencode(place) + repr(part).encode()).hexdigest()
+        if not (name := name or part):
             parts = [place.name if place.is_dir() else place.stem]
             for parent in place.parents[:2]:
                 parts = [parent.name, *parts] if parent.name and _COMMON_NAME.fullmatch(parts[0]) else parts

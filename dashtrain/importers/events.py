@@ -22,6 +22,7 @@ BINS = 30  # For a histogram whose own are not equally wide.
 MAX_RECORD_BYTES = 512 * 2**20
 _MAX_ELEMENTS = 3 * 100_000
 _STATISTIC = re.compile(r"([/.](summaries|histogram|grad(ient)?s?))+$", re.IGNORECASE)
+_OF_HYPERPARAMETERS = re.compile(r"\d{10}\.\d+")  # PyTorch's `add_hparams` names a folder after the time.
 
 
 def is_event_file(head: bytes) -> bool:
@@ -39,7 +40,16 @@ def read_events(source: Source) -> Iterator[Entry]:
         from tensorboard.compat.proto.event_pb2 import Event
     except ImportError as error:
         raise _needs_extra() from error
-    origin, reader = source.origin(source.path.parent), _Summaries(source)
+    folder = source.path.parent
+    is_nested = any(folder.parent.glob("*tfevents*"))
+    if is_nested and [
+        each for each in folder.parent.iterdir() if _OF_HYPERPARAMETERS.fullmatch(each.name)
+    ] == [folder]:
+        # Its results stand at step 0, where they must not take the place of a curve's first value.
+        origin, reader = source.origin(folder.parent), _Summaries(source, "hparam/")
+    else:
+        name = f"{folder.parent.name}/{folder.name}" if is_nested else None
+        origin, reader = source.origin(folder, name=name), _Summaries(source)
     with source.path.open("rb") as file:
         for data in _records(file, source):
             try:
@@ -87,8 +97,8 @@ def _records(file: BinaryIO, source: Source) -> Iterator[bytes]:
 
 
 class _Summaries:
-    def __init__(self, source: Source) -> None:
-        self._notes = source.notes
+    def __init__(self, source: Source, prefix: str = "") -> None:
+        self._source, self._notes, self._prefix = source, source.notes, prefix
         self._plugins: dict[str, str] = {}  # By tag. Some writers name it only the first time.
         self._config: dict[str, Any] = {}
         self._layers: dict[str, dict[str, None]] = {}
@@ -96,8 +106,11 @@ class _Summaries:
         self._pending: dict[Kind, dict[str, Tensor]] = {}
 
     def take(self, event: Any) -> Iterator[Value | Report]:
+        if event.session_log.status == event.session_log.START and event.step >= 0 and not self._plugins:
+            self._source.resumes_at = event.step  # What `purge_step` writes.
         for value in event.summary.value:
             tag, form = value.tag or value.node_name, value.WhichOneof("value")
+            tag = self._prefix + tag.removeprefix(self._prefix)
             plugin = self._plugins.setdefault(tag, value.metadata.plugin_data.plugin_name)
             if plugin == "hparams":
                 self._read_hyperparameters(value.metadata.plugin_data.content)

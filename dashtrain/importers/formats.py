@@ -9,7 +9,7 @@ from dashtrain.errors import ArgumentError, NotALog, Unreadable
 from dashtrain.importers.dl4j.files import MAPDB_ADVICE, read_stats_file
 from dashtrain.importers.entries import Entry, Source
 from dashtrain.importers.events import is_event_file, read_events
-from dashtrain.importers.rows import read_rows
+from dashtrain.importers.rows import is_in_checkpoint, read_rows
 from dashtrain.names import natural_key
 
 _NAMED_LIKE_A_LOG = re.compile(
@@ -32,7 +32,8 @@ def find_files(paths: Iterable[Path], decimal: str | None) -> list[Source]:
             ):
                 if file.is_file():
                     found.setdefault(file, Source(file, False, decimal))
-    return list(found.values())
+    # A Trainer's final state comes after those of its checkpoints.
+    return sorted(found.values(), key=lambda each: not is_in_checkpoint(each.path))
 
 
 def read_entries(source: Source) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -20,6 +21,7 @@ Row: TypeAlias = tuple[int, dict[str, Any]]  # With its line, or its place in a 
 MAX_LINE, MAX_JSON_BYTES = 16 * 2**20, 256 * 2**20
 _SAMPLE_BYTES, _SAMPLE_LINES = 2**18, 200
 _USUAL_HEADING = re.compile(r"^(step|epoch|loss)$", re.IGNORECASE)
+_REMARKS = ("#", "//", "```")  # Start a line around JSON.
 _SEPARATORS = ";\t,|"  # Of two that fit equally well the first counts, since a comma may be a decimal one.
 
 
@@ -47,8 +49,9 @@ class Text:
             head = [line for line in islice(lines, _SAMPLE_LINES) if line.strip()]
         if not head:
             raise Unreadable("It holds only blank lines.")
-        self._is_json = head[0].lstrip().startswith(("{", "["))
-        if self._is_json and not _is_a_row(head[0]):
+        first = next(filter(_is_content, head), "")
+        self._is_json = first.lstrip().startswith(("{", "["))
+        if self._is_json and not _is_a_row(first):
             self._read_document()
 
     def rows(self) -> Iterator[Row]:
@@ -88,25 +91,30 @@ class Text:
             )
         try:
             with self._lines() as lines:
-                document = json.loads(text := "".join(lines))
+                document = json.loads(text := "".join(each if _is_content(each) else "\n" for each in lines))
         except (ValueError, RecursionError) as error:
             raise (Unreadable if "log_history" in text else NotALog)(
                 f"It is not whole JSON: {error}."
             ) from error
+        if _is_columns(document):
+            self._listed = [
+                dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)
+            ]
+            return
         self.about = (
             {key.casefold(): value for key, value in document.items()} if isinstance(document, dict) else {}
         )
         self._listed = self.about.pop("log_history", document)
         if not isinstance(self._listed, list):
             raise NotALog(
-                "It is JSON, but neither a list of rows nor a trainer_state.json with a log_history."
+                "It is JSON, but not a list of rows, nor columns of one length, nor a trainer_state.json."
             )
 
     def _json_lines(self) -> Iterator[Row]:
         with self._lines() as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    row = flat(json.loads(line), separator="/") if line.strip() else {}
+                    row = flat(json.loads(line), separator="/") if _is_content(line) else {}
                 except (ValueError, RecursionError, AttributeError) as error:
                     if not self._is_unended:
                         raise Unreadable(
@@ -120,14 +128,18 @@ class Text:
     def _table(self) -> Iterator[Row]:
         with self._lines() as lines:
             separator, at, names = _header(list(islice(lines, _SAMPLE_LINES)))
-        if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise Unreadable(f"Two columns are named {repeated[0]!r}. Rename one.")
+        spellings = {name.casefold(): name for name in _distinct(names) if name}
         with self._lines() as lines:
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
             try:
                 for cells in islice(reader, at + 1, None):
                     cells = [cell.strip() for cell in cells]
                     if not any(cells) or cells == names or cells[0].startswith("# "):
+                        continue
+                    if not any(map(looks_numeric, cells)) and (
+                        any(cells[len(names) :]) or any(cell.casefold() in spellings for cell in cells)
+                    ):  # The log was appended to with other columns, or a summary follows.
+                        names = _distinct([spellings.get(cell.casefold(), cell) for cell in cells])
                         continue
                     if any(cells[len(names) :]):
                         raise Unreadable(
@@ -148,16 +160,35 @@ class Text:
                 ) from error
 
 
+def _distinct(names: list[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise Unreadable(f"Two columns are named {repeated[0]!r}. Rename one.")
+    return names
+
+
+def _is_content(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith(_REMARKS)
+
+
+def _is_columns(found: object) -> bool:
+    """Like Keras's `history.history`."""
+    if not isinstance(found, dict) or "log_history" in map(str.casefold, found):
+        return False
+    return all(isinstance(each, list) for each in found.values()) and len(set(map(len, found.values()))) == 1
+
+
 def _is_a_row(line: str) -> bool:
     try:
         found = json.loads(line)
     except (ValueError, RecursionError):
         return False
-    return isinstance(found, dict) and "log_history" not in map(str.casefold, found)
+    return (
+        isinstance(found, dict) and "log_history" not in map(str.casefold, found) and not _is_columns(found)
+    )
 
 
 def _header(lines: list[str]) -> tuple[str, int, list[str]]:
-    """The separator, the place and the names of the widest row of words that has numbers under it."""
+    """The separator, the place and the names of the widest row of words above the first table's numbers."""
     found = []
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
     for separator in declared[1] if declared else _SEPARATORS:
@@ -169,7 +200,11 @@ def _header(lines: list[str]) -> tuple[str, int, list[str]]:
         except csv.Error:
             continue
         filled = [(at, row, any(map(looks_numeric, row))) for at, row in enumerate(rows) if any(row)]
-        last_numbers = max((at for at, _, has_numbers in filled if has_numbers), default=0)
+        last_numbers = widest = 0
+        for at, row, has_numbers in filled:
+            last_numbers, widest = (at, widest) if has_numbers else (last_numbers, max(widest, len(row)))
+            if len(row) <= widest and sum(map(looks_numeric, row)) >= max(2, len(row) / 2):
+                break
         found += [
             ((len(set(row) - {""}), any(map(_USUAL_HEADING.search, row)), at), separator, at, row)
             for at, row, has_numbers in filled
@@ -180,6 +215,5 @@ def _header(lines: list[str]) -> tuple[str, int, list[str]]:
             "It has no row of headings with numbers under it. Put the columns' names in its first row."
         )
     best = max(found, key=lambda each: each[0])
-    return next(each for each in found if each[3] == best[3])[
-        1:
-    ]  # Headings repeat where a log was appended to.
+    # Headings repeat where a log was appended to.
+    return next(each for each in found if each[3] == best[3])[1:]

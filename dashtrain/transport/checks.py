@@ -79,7 +79,7 @@ _FORMS: dict[Section, Any] = {
     "graph": Graph,
     "labels": Labels,
     "course": dict[str, Any],
-    "sources": dict[str, tuple[int, str]],
+    "sources": dict[str, tuple[int, str, str] | str],
     "absent": dict[str, str],
     "rules": dict[str, Annotated[float, msgspec.Meta(gt=0)] | None],
     "replicas": dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]],

@@ -26,7 +26,7 @@ def events(tmp_path):
         for tag in ("fc.weight", "fc.weight/grad"):
             writer.add_histogram(tag, WEIGHTS, 1)
         writer.add_hparams({"rate": 0.1, "depth": 3, "name": "é"}, {"best": 1}, run_name=".")
-    return min((tmp_path / "logs" / "first").iterdir())
+    return max((tmp_path / "logs" / "first").iterdir(), key=lambda file: file.stat().st_size)
 
 
 def test_scalars_histograms_and_hyperparameters_come_without_tensorflow(events, store):
@@ -58,6 +58,36 @@ def test_scalars_histograms_and_hyperparameters_come_without_tensorflow(events, 
         )
     (page := Viewer(client, "model")).poll()
     assert page.figure("layer-parameters")["data"]
+
+
+def test_what_a_writer_puts_in_folders_of_its_own_stays_with_its_run(tmp_path, imported):
+    with SummaryWriter(tmp_path / "runs" / "adam") as writer:
+        writer.add_scalar("loss", 5, 0)
+        writer.add_scalars("accuracy", {"train": 0.5}, 0)
+        writer.add_hparams({"rate": 0.5}, {"loss": 1, "hparam/best": 2})
+    imported(tmp_path / "runs")
+    reader = dashtrain.read()
+    assert sorted(reader.sessions()["name"]) == ["adam", "adam/accuracy_train"]
+    assert reader.info("adam").config == {"rate": 0.5}
+    found = {row["name"]: row["value"] for row in rows(reader.scalars("adam"))}
+    assert found == {"loss": 5, "hparam/loss": 1, "hparam/best": 2}
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_purge_takes_back_the_steps_that_were_abandoned(tmp_path, imported, hosted, store, is_remote):
+    place = (hosted.start(), hosted.url)[1] if is_remote else store
+    for run, (steps, purge) in enumerate([(range(6), None), (range(2, 3), 2), (range(3, 4), None)]):
+        with SummaryWriter(tmp_path / "new", purge_step=purge) as writer:
+            for step in steps:
+                writer.add_scalar("loss", run, step)
+        (tmp_path / "job").mkdir(exist_ok=True)
+        for at, file in enumerate(sorted((tmp_path / "new").iterdir())):
+            file.rename(tmp_path / "job" / f"events.out.tfevents.{run}.{at}")
+        imported(tmp_path / "job", "--store", place)
+    imported(tmp_path / "job", "--store", place)
+    reader = dashtrain.read(place)
+    assert reader.scalars("job")["value"].tolist() == [0, 0, 1, 2]
+    assert reader.scalars("job", attempt=0)["value"].tolist() == [0] * 6
 
 
 def test_a_cut_off_tail_keeps_what_is_whole_and_the_rest_comes_later(events, imported):

@@ -39,6 +39,11 @@ SAVED = {
     "title": "Run 7, exported,\nRate,0.1,\n,,\n" + CLEAN + "Total,2.625,\n",
     "units and case": CLEAN.replace("step", "Global Step").replace("\n", "\n-,-,mm\n", 1),
     "gaps and a repeated header": CLEAN.replace("\n1000", "n/a\n\n,,\nstep,loss,größe\n1000"),
+    "other columns": "step,loss\n0,2.5\ngröße,Step,Loss\n-1234.5,1000,0.125\n1e-05,2000,nan\n",
+    "summary": CLEAN + "Results,best loss,best epoch,minutes\nrun,2,1,50\n",
+    "columns": json.dumps({name: [row.get(name) for row in ROWS] for name in ROWS[0]}),
+    "fenced": "# My log\n```json\n" + json.dumps(ROWS, indent=1) + "\n```\n",
+    "remark": "// My log\n" + "".join(json.dumps(row) + "\n" for row in ROWS),
     "cut off": CLEAN + "3000,0.1",
     "lines": "".join(json.dumps(row) + "\n\n" for row in ROWS) + '{"step": 30',
     "list": json.dumps(ROWS, indent=1),
@@ -46,7 +51,7 @@ SAVED = {
 }
 
 
-def scalars(session=None, **options):
+def scalars(session=None, /, **options):
     reader = dashtrain.read()
     return {
         (row["name"], row["step"]): row["value"]
@@ -73,6 +78,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, imported, for
         ("epoch,loss\n0,5\n0,4\n", {("loss", 0): 5, ("loss", 1): 4, ("epoch", 0): 0, ("epoch", 1): 0}),
         ("loss\n0,5\n0,25\n", {("loss", 0): 0.5, ("loss", 1): 0.25}),
         ("step,acc,phase\n0,50%,a\n0,75%,b\n", {("acc", 0): 0.75}),
+        ("step,split,loss\n0,train,1\n0,val,2\n", {("train/loss", 0): 1, ("val/loss", 0): 2}),
+        ("epoch,phase,a\n1,fit,1\n1,Test,2\n2,fit,3\n", {("fit/a", 1): 1, ("Test/a", 1): 2, ("fit/a", 2): 3}),
+        ("step,phase,loss\n0,warm-up,1\n1,main,2\n", {("loss", 0): 1, ("loss", 1): 2}),
+        ("epoch,a,b\n1,5,\n1,,6\n2,7,\n", {("a", 1): 5, ("b", 1): 6, ("a", 2): 7}),
+        ("seed,step,a\n7,0,1\n8,1,2\n", {("a", 0): 1, ("a", 1): 2, ("seed", 0): 7, ("seed", 1): 8}),
+        ('{"loss": [3, 2]}', {("loss", 0): 3, ("loss", 1): 2}),
         ("step,tag,value\n3,a,1\n3,b,2\n", {("a", 3): 1, ("b", 3): 2}),
         ('{"_step": 1, "val": {"loss": 2}, "ok": "yes"}\n', {("val/loss", 1): 2}),
     ],
@@ -106,6 +117,49 @@ def test_steps_and_names_are_found(tmp_path, imported, content, wanted):
 def test_bad_input_is_named_and_imports_nothing(tmp_path, imported, content, cause):
     assert cause in imported(saved(tmp_path, content), saved(tmp_path, CLEAN, "good.csv"), status=1)
     assert dashtrain.read().sessions()["name"].tolist() == ["good"]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "steps", "wanted"),
+    [
+        ([0, 0, 1, 1], [0, 1, 0, 1], {0: 0, 1: 1, 2: 2, 3: 3}),
+        ([1, 1, 2, 2], [5, 10, 5, 10], {5: 0, 10: 1, 15: 2, 20: 3}),
+        ([0, 1, 1, 2], [5, 10, 10, 15], {5: 0, 10: 2, 15: 3}),
+    ],
+    ids=["from 0", "from 5", "resumed"],
+)
+def test_steps_that_start_again_each_epoch_go_on(tmp_path, imported, epochs, steps, wanted):
+    lines = (f"{epoch},{step},{at}\n" for at, (epoch, step) in enumerate(zip(epochs, steps, strict=True)))
+    said = imported(saved(tmp_path, "epoch,step,loss\n" + "".join(lines)))
+    assert scalars(name="loss") == {("loss", step): value for step, value in wanted.items()}
+    assert ("the later counts" in said, "made to go on" in said) == (len(wanted) < 4, len(wanted) == 4)
+
+
+def test_runs_in_one_table_become_sessions(tmp_path, imported):
+    imported(saved(tmp_path, "model,seed,fold,epoch,loss\na,1,0,3,1\na,2,0,3,2\nb,1,0,3,3\nb,1,0,4,4\n"))
+    assert {name: scalars(name, name="loss") for name in dashtrain.read().sessions()["name"]} == {
+        "a, seed=1": {("loss", 3): 1},
+        "a, seed=2": {("loss", 3): 2},
+        "b, seed=1": {("loss", 3): 3, ("loss", 4): 4},
+    }
+
+
+def test_a_file_that_was_written_anew_reads_as_a_first_import_and_loses_nothing(tmp_path, imported):
+    imported(saved(tmp_path, "step,loss\n0,5\n1,5\n2,5\n"))
+    assert "written anew" in imported(saved(tmp_path, "step,loss\n0,1\n"))
+    assert "1 records" in imported(saved(tmp_path, "step,loss\n0,1\n1,2\n"))
+    assert scalars() == {("loss", 0): 1, ("loss", 1): 2}
+    assert scalars(attempt=0) == {("loss", step): 5 for step in range(3)}
+    imported(saved(tmp_path, "step,loss\n0,5\n"))
+    assert scalars() == {("loss", 0): 5}
+
+
+def test_a_trainers_final_state_wins_over_its_checkpoints(tmp_path, imported):
+    for folder, step in (("job", 25), ("job/checkpoint-20", 20)):
+        state = {"global_step": step, "log_history": [{"step": step, "loss": 1}]}
+        saved(tmp_path, json.dumps(state), f"{folder}/trainer_state.json")
+    imported(tmp_path / "job")
+    assert dashtrain.read().info("job").config == {"global_step": 25}
 
 
 def test_an_open_decimal_mark_is_settled_by_the_flag(tmp_path, imported):
