@@ -79,7 +79,7 @@
     if (!updated) return void (place.textContent = "");
     const seconds = updated.age + (Date.now() - updated.at) / 1000;
     const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([each]) => seconds >= each) ?? [1, "second"];
-    const words = new Intl.RelativeTimeFormat(root.lang, { style: "narrow" });
+    const words = new Intl.RelativeTimeFormat(root.lang, { style: root.lang === "ru" ? "short" : "narrow" }); // Russian's narrow form is "-4 мин".
     place.textContent = updated.label.replace("{ago}", words.format(-Math.floor(seconds / size), unit));
   }
   setInterval(drawAge, 1000);

@@ -18,7 +18,9 @@ def training_loss(names: Iterable[str]) -> str | None:
     return next((found[name] for name in TRAINING_LOSSES if name in found), None)
 
 
-def likely_loss(names: Iterable[str]) -> str:
-    """For a chart, which may guess where a diagnosis must not."""
+def likely_loss(names: Iterable[str], chosen: str | None = None) -> str:
+    """For a chart, which may guess where a diagnosis must not. A viewer's choice counts if it is there."""
     names = sorted(names, key=lambda name: (bool(_HELD_OUT.search(name.casefold())), natural_key(name)))
+    if chosen and chosen in names:
+        return chosen
     return training_loss(names) or next((name for name in names if _LOSS.search(name.casefold())), "loss")

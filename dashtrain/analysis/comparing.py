@@ -28,7 +28,10 @@ class Spread(NamedTuple):
 
 
 def spread(curves: Sequence[Curve], weight: float) -> Spread:
-    """Over the curves that reach a step. The band is of the raw values, so it holds every spike."""
+    """Over the curves that reach a step. The band is of the raw values, so it holds every spike.
+
+    Where one is not finite there is no mean: that of the others would look like a recovery.
+    """
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
 
     def at_steps(known: Integers, values: Floats, curve: Curve) -> Floats:
@@ -39,6 +42,8 @@ def spread(curves: Sequence[Curve], weight: float) -> Spread:
     levels = np.array([at_steps(*smoothed(curve, weight), curve) for curve in curves])
     with np.errstate(all="ignore"):
         mean = np.nansum(levels, 0) / (~np.isnan(levels)).sum(0)
+    for curve, values in zip(curves, raw, strict=True):
+        mean[np.isnan(values) & (steps >= curve.steps[0]) & (steps <= curve.steps[-1])] = np.nan
     return Spread(steps, mean, np.fmin.reduce(raw), np.fmax.reduce(raw))
 
 
@@ -78,10 +83,11 @@ class Pair:
                 found = "parameters", layout.names[differences.argmax()]
         return found and Parting(steps[at], steps[at - 1] if at else None, *found)
 
-    def loss_parting(self, name: str, first: int) -> int | None:
-        """The first step from there on at which a scalar differs, among its next `MOST_VALUES` values."""
-        last = min(each.find_stretch_end(name, first - 1, MOST_VALUES, MOST_VALUES) for each in self._both)
-        (a_steps, a), (b_steps, b) = (each.read_stretch("scalar", name, (first, last)) for each in self._both)
+    def loss_parting(self, names: Sequence[str], first: int) -> int | None:
+        """The first step from there on at which their scalars differ, among the next `MOST_VALUES` values."""
+        both = list(zip(self._both, names, strict=True))
+        last = min(each.find_stretch_end(name, first - 1, MOST_VALUES, MOST_VALUES) for each, name in both)
+        (a_steps, a), (b_steps, b) = (each.read_stretch("scalar", name, (first, last)) for each, name in both)
         steps, in_a, in_b = np.intersect1d(a_steps, b_steps, return_indices=True)
         apart = steps[~np.isclose(a[in_a], b[in_b], rtol=TOLERANCE / 10, atol=0, equal_nan=True)]
         return int(apart[0]) if len(apart) else None
@@ -109,7 +115,7 @@ class Pair:
             steps,
             list(layout.names),
             list(layout.layers),
-            np.where(values > TOLERANCE, values, values * 0),
+            np.where(np.isinf(values), np.inf, np.where(values <= TOLERANCE, 0, values)),
             np.isinf(values),
         )
 
@@ -124,7 +130,7 @@ class Pair:
     def _differences(self, kind: Kind, step: int) -> tuple[Layout, Floats]:
         """Per tensor the largest difference of a statistic, over the tensor's size.
 
-        Infinite if only one is broken.
+        Infinite if only one is broken, and minus that if both are and nothing else differs.
         """
         (_, a, a_cells), (_, b, b_cells) = (next(each.read_tables(kind, (step, step))) for each in self._both)
         shapes = dict(zip(b.names, b.shapes, strict=True))
@@ -135,6 +141,7 @@ class Pair:
         with np.errstate(all="ignore"):
             size = np.fmax.reduce(np.abs(np.concatenate([x[:-1], y[:-1]])))
             differences = np.nan_to_num(np.fmax.reduce(np.abs(x[:-1] - y[:-1])) / size)
+        differences[(x[-1] > 0) & (differences <= TOLERANCE)] = -np.inf
         return Layout(names, layers, (), ("difference",)), np.where(
             (x[-1] > 0) != (y[-1] > 0), np.inf, differences
         )

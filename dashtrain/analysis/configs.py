@@ -38,15 +38,19 @@ def differing(configs: Sequence[Flat]) -> list[str]:
 
 
 def differ_by_seed(configs: Sequence[Flat]) -> bool:
-    return any(map(_SEED.search, differing(configs)))
+    seeds = filter(_SEED.search, differing(configs))
+    return any(len({repr(config[key]) for config in configs if key in config}) > 1 for key in seeds)
 
 
 def settings_of(configs: Sequence[Flat], names: Sequence[str]) -> list[str]:
     """A label for each session, which the seeds of one setting share.
 
-    Where the configs differ in nothing but the seed, it is the name without a seed or a number at its end.
+    Where a config has no other difference, it is the name without a seed or a number at its end.
     """
     keys = [key for key in differing(configs) if not (_SEED.search(key) or _OF_ONE_RUN.search(key))]
-    if keys:
-        return [", ".join(f"{key}={shown(config, key) or '–'}" for key in keys) for config in configs]
-    return [re.sub(r"[\W_]*(seed|run)?[\W_]*\d+$", "", name, flags=re.IGNORECASE) or "seed" for name in names]
+    return [
+        ", ".join(f"{key}={shown(config, key) or '–'}" for key in keys)
+        if keys and config
+        else re.sub(r"[\W_]*(seed|run)?[\W_]*\d+$", "", name, flags=re.IGNORECASE) or "seed"
+        for config, name in zip(configs, names, strict=True)
+    ]

@@ -111,18 +111,17 @@ def export(sessions: Sequence[str], store: str | None, table: str, form: str | N
     source = open_source(store)
     known = source.table("sessions", Question())
     last_steps = dict(zip(known["id"], np.nan_to_num(known["last_step"]), strict=True))
+    names = dict(zip(known["id"], known["name"], strict=True))
     ids = [find_among(each, known["id"], known["name"]) for each in sessions] or list(last_steps)
     asked = [each for id in ids for each in exporting.questions(source, table, Question(id))]
     write = (
-        exporting.as_json_lines
-        if (form or output).lower().endswith(("jsonl", "ndjson"))
-        else exporting.as_csv
+        exporting.as_json_lines if (form or output).lower().endswith(("json", "jsonl")) else exporting.as_csv
     )
 
     def parts(reach: Callable[[float], None]) -> Iterator[Table]:
         for done, question in enumerate(asked):
             size, rows = source.record("size", question).get(table), 0
-            for part in exporting.parts(source, table, question):
+            for part in exporting.parts(source, table, question, names[question.session]):
                 yield part
                 rows += length(part)
                 step = np.nanmax(part["step"], initial=0) if "step" in part else 0

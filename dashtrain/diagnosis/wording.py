@@ -59,7 +59,7 @@ def describe(finding: Finding, others: Sequence[Finding] = (), _: Translate = st
     """A cause also tells of the first non-finite value that it led to, if that is among `others`."""
     parts = [_sentence(finding, _).format_map(_fields(finding, _))]
     if finding.end_step is not None and finding.rule != "loss_spike":
-        parts.append(_("Over since step {step}.").format(step=count(finding.end_step + 1)))
+        parts.append(_("Over since step {step}.").format(step=count(finding.end_step + 1, _)))
     broken = finding if finding.rule == "non_finite" else None
     broken = broken or next(
         (each for each in others if each.cause == finding.id and each.rule == "non_finite"), None
@@ -82,11 +82,18 @@ def as_rows(findings: Sequence[Finding]) -> list[dict[str, Any]]:
     ]
 
 
+def _as_name(layer: str) -> str:
+    """The layers of a `Sequential` are called 0, 1 and so on, which would read as one more figure."""
+    return f'"{layer}"' if layer.replace(".", "").isdigit() else layer
+
+
 def _fields(finding: Finding, _: Translate) -> dict[str, str]:
-    evidence, layers = finding.evidence, finding.layers
+    evidence, layers = finding.evidence, list(map(_as_name, finding.layers))
     fields = {
-        name: number(value) if isinstance(value, float) else str(value) for name, value in evidence.items()
+        name: number(value, _) if isinstance(value, float) else str(value) for name, value in evidence.items()
     }
+    if "layer" in fields:
+        fields["layer"] = _as_name(fields["layer"])
     many = _("{count} layers, from {first} to {last}")
     fields["layers"] = (
         ", ".join(layers)
@@ -96,15 +103,15 @@ def _fields(finding: Finding, _: Translate) -> dict[str, str]:
     if finding.rule in ("dead_units", "saturation"):
         fields["value"] = f"{evidence['value']:.0%}"
     if finding.rule == "non_finite":
-        fields["value"] = number(float(evidence["value"]))
+        fields["value"] = number(float(evidence["value"]), _)
     if finding.rule == "memory_growth":
-        fields["growth"] = number(evidence["bytes_per_second"] * 60 / 2**20)
+        fields["growth"] = number(evidence["bytes_per_second"] * 60 / 2**20, _)
         minutes = float(evidence["seconds_left"]) / 60
         left = _("{number} min") if minutes < 120 else _("{number} h")
-        fields["left"] = left.format(number=number(minutes if minutes < 120 else minutes / 60))
+        fields["left"] = left.format(number=number(minutes if minutes < 120 else minutes / 60, _))
     if "phase" in evidence:
         fields |= {name: duration(evidence[name], _) for name in ("seconds", "step_seconds", "seconds_lost")}
-    return fields | {"step": count(finding.step), "worker": finding.worker}
+    return fields | {"step": count(finding.step, _), "worker": finding.worker}
 
 
 def _origin(finding: Finding, stands_alone: bool, _: Translate) -> str:

@@ -16,7 +16,7 @@ from dashtrain.reading.tables import Table
 
 
 def columns_of(table: str) -> tuple[str, ...]:
-    return ("session", *(["worker"] if table in OF_A_WORKER else []), *tables.COLUMNS[table])
+    return ("session", *(["worker"] if table in OF_A_WORKER else []), *tables.COLUMNS[table], "session_name")
 
 
 def questions(source: Stores | Server, table: str, question: Question) -> list[Question]:
@@ -26,10 +26,10 @@ def questions(source: Stores | Server, table: str, question: Question) -> list[Q
     return [replace(question, worker=worker) for worker in source.table("workers", question)["worker"]]
 
 
-def parts(source: Stores | Server, table: str, question: Question) -> Iterator[Table]:
+def parts(source: Stores | Server, table: str, question: Question, session_name: str) -> Iterator[Table]:
     """With `columns_of` the table."""
     for page in source.pages(table, question):
-        whose = {"session": question.session, "worker": question.worker}
+        whose = {"session": question.session, "worker": question.worker, "session_name": session_name}
         part = {name: tables.objects([value]).repeat(tables.length(page)) for name, value in whose.items()}
         part |= tables.joined(table, [page])
         yield {name: part[name] for name in columns_of(table)}

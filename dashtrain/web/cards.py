@@ -26,12 +26,12 @@ _MOST_MARKS = 12
 
 
 def clock(subject: Subject) -> Clock | None:
-    """None if the viewer wants steps, or if no two steps have a time."""
+    """None if the viewer wants steps, or if no two steps differ in time, as in a log that has none."""
     kind = subject.view.x_axis
     if kind == "step":
         return None
     steps, seconds = subject.data.read_step_times(subject.loss, subject.view.zoom)
-    if len(steps) < 2:
+    if len(steps) < 2 or seconds.max() == seconds[0]:
         return None
     seconds = np.maximum.accumulate(seconds)
     if kind == "wall":

@@ -82,11 +82,7 @@ class Subject:
     @cached_property
     def loss(self) -> str:
         """The scalar that leads the charts: the viewer's choice, else the training loss."""
-        return (
-            chosen
-            if (chosen := self.view.text("loss")) and chosen in self.scalars
-            else likely_loss(self.scalars)
-        )
+        return likely_loss(self.scalars, self.view.text("loss"))
 
     def sampling(self, most_buckets: int | None = None) -> Extremes:
         buckets = self.context.settings.max_chart_points

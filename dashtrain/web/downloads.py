@@ -8,6 +8,7 @@ from flask import Blueprint, Response, request
 from dashtrain.analysis import span_export
 from dashtrain.errors import NotFound
 from dashtrain.hosting.roles import needs
+from dashtrain.losses import likely_loss
 from dashtrain.reading import export
 from dashtrain.reading.stores import OF_A_WORKER, Question, Stores
 from dashtrain.reading.tables import Table
@@ -53,7 +54,7 @@ def download_routes(catalog: Catalog) -> Blueprint:
         for id in [row.id for row in picks.picked(view, catalog.list_sessions())] or [wanted()]:
             with catalog.open(id) as session:
                 data = session.worker(None if view.text("pick") else view.text("worker"))
-                names = (
+                workers = (
                     [row.name for row in session.workers.values()] if view.text("all") else [data.worker.name]
                 )
                 owned = [
@@ -62,13 +63,17 @@ def download_routes(catalog: Catalog) -> Blueprint:
                     if each.name == view.text("layer")
                     for name in each.parameters
                 ]
+                name = view.text("name")
+                if view.text("leading"):
+                    name = likely_loss(data.list_series("scalar"), view.text("loss"))
             asked += [
-                (Question(id, name, name=view.text("name"), kind=kind, whole=True), owned) for name in names
+                (Question(id, worker, name=name, kind=kind, whole=True), session.row.name, owned)
+                for worker in workers
             ]
         found = (
             _chosen(part, view, owned)
-            for question, owned in asked
-            for part in export.parts(stores, table, question)
+            for question, called, owned in asked
+            for part in export.parts(stores, table, question, called)
         )
         return Response(export.as_csv(export.columns_of(table), found), mimetype="text/csv")
 

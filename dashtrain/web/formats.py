@@ -4,10 +4,15 @@ import math
 from datetime import datetime
 
 from dashtrain import numerals
-from dashtrain.numerals import count, number
 from dashtrain.web.i18n import _, zone
 
-__all__ = ["count", "day", "duration", "moment", "number", "short_count", "size"]
+
+def count(value: int | None) -> str:
+    return numerals.count(value, _)
+
+
+def number(value: float | None) -> str:
+    return numerals.number(value, _)
 
 
 def short_count(value: int) -> str:

@@ -21,7 +21,7 @@ def performance_rows(performance: Performance, *, grouped: bool = True) -> Rows:
     ]
     return [
         (_("Start time"), formats.moment(performance.started)),
-        (_("Total runtime"), formats.duration(performance.runtime)),
+        (_("Total runtime"), formats.duration(performance.runtime) if performance.runtime else ""),
         (_("Last update"), formats.moment(performance.updated)),
         *((label, text if grouped else text.replace(",", "")) for label, text in numbers),
     ]

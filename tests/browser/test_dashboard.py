@@ -7,7 +7,7 @@ from selenium.webdriver import ActionChains
 
 import dashtrain
 from dashtrain.demo import ResidualCNN
-from tests.helpers import eventually, logged, record_layers, report_noise, rows
+from tests.helpers import eventually, logged, record_layers, record_scalars, report_noise, rows
 from tests.timing import record_team
 from tests.training import train, watched
 
@@ -172,3 +172,16 @@ def test_a_straggler_is_one_click_from_its_timeline(browser):
     assert eventually(lambda: browser.curve("split", "x")) == pytest.approx([10, 10, 100, 10])
     browser.click("#roster .link", "3")
     browser.wait_for_text("#phases-heading", "Phases of worker 3")
+
+
+def test_the_dropdowns_keep_their_room_beside_a_zoom_in_a_long_language(browser):
+    record_scalars(loss=[1.0, 2.0])
+    browser.driver.get(f"{browser.url}/setlang/de")
+    browser.open("overview?steps=177748-177805")
+    browser.wait_for_text("#zoom", "177")
+    for width in (900, 1024, 1280):
+        browser.driver.set_window_size(width, 800)
+        session, worker, beyond = browser.script("""return [
+            ...['session', 'worker'].map(id => document.getElementById(id).offsetWidth),
+            document.documentElement.scrollWidth - innerWidth]""")
+        assert session >= 150 and worker >= 55 and beyond <= 0

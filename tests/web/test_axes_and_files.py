@@ -31,6 +31,13 @@ def test_the_x_axis_follows_time_in_the_viewers_zone(client, view):
     assert view("overview", "?x=wall").figure("loss")["layout"]["xaxis"]["ticktext"]
 
 
+def test_a_log_without_times_stays_on_steps(view):
+    with dashtrain.init() as session:
+        for _ in range(3):
+            session.log(loss=1, time=NOON)
+    assert view("overview", "?x=wall").figure("loss")["data"][0]["x"].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     "search", ["", "?x=relative&smooth=0.9&steps=1-3", "?x=wall&log=loss-memory-gradientsbars&smooth=7"]
 )
@@ -71,7 +78,7 @@ def run(*arguments):
 def test_an_export_is_complete_in_both_forms(tmp_path, table):
     session, reader = record_varied(), dashtrain.read()
     wanted = [
-        {"session": session, "worker": worker} | row
+        {"session": session, "worker": worker} | row | {"session_name": "varied"}
         for worker in "01"
         for row in rows(getattr(reader, table)(session, worker=worker))
     ]
@@ -103,8 +110,8 @@ def test_histograms_and_configs_are_exported_too():
         wanted.counts.tolist(),
     )
     assert run("export", "--table", "config").splitlines()[:2] == [
-        "session,worker,key,setting",
-        f"{session},0,rate,0.1",
+        "session,worker,key,setting,session_name",
+        f"{session},0,rate,0.1,varied",
     ]
 
 
@@ -113,7 +120,7 @@ def test_no_name_becomes_a_formula(name):
     with dashtrain.init(id=f"{name}s", worker=f"{name}w") as session:
         session.log({name: -1.0})
     _, row = csv.reader(io.StringIO(run("export"), newline=""))
-    assert row[-1] == "-1.0" and not any(cell.startswith(tuple("=+-@\t\r")) for cell in row[:3])
+    assert row[-2] == "-1.0" and not any(cell.startswith(tuple("=+-@\t\r")) for cell in (*row[:3], row[-1]))
 
 
 def test_list_prints_each_session_and_export_spares_the_store(store):

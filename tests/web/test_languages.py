@@ -3,6 +3,7 @@ from string import Formatter
 import polib
 import pytest
 
+import dashtrain
 from dashtrain.web.i18n import LANGUAGES, LOCALES
 from scripts.messages import template
 from tests.helpers import record_layers
@@ -37,6 +38,15 @@ def test_findings_are_in_the_browsers_language(view, client, code):
     notices = view("overview", headers=headers).text("notices")
     assert "fc0" in notices and "Gradients vanish" not in notices
     assert f'<html lang="{code}">' in client.get("/train/help", headers=headers).text
+
+
+@pytest.mark.parametrize(("code", "mark"), [("en", ","), ("de", "\u202f"), ("ru", "\u202f"), ("ja", ",")])
+def test_thousands_are_not_marked_like_decimals(view, code, mark):
+    with dashtrain.init() as session:
+        session.log(loss=1, step=299_999)
+    headers = {"Accept-Language": code}
+    assert f"299{mark}999" in view("header", headers=headers).text("status")
+    assert view("overview", headers=headers).figure("loss")["layout"]["separators"] == f".{mark}"
 
 
 def test_setlang_goes_over_the_browser_for_that_viewer_alone(app, client):

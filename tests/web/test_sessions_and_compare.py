@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import dashtrain
+from dashtrain.analysis.comparing import Pair
+from dashtrain.store.catalog import Catalog
 from dashtrain.web.picks import key_of
 from tests.helpers import one, record_scalars, record_seeds
 from tests.hosted import make_token
@@ -27,6 +29,7 @@ def test_the_list_filters_sorts_and_shows_the_config_values_that_differ(view):
     assert names(view("sessions", "?sort=-loss")) == [*reversed(ids), "broken"]
     assert names(view("sessions", "?sort=loss")) == [*ids, "broken"]
     assert names(view("sessions", "?sort=config.seed&find=rate%3D2+R2")) == ids[3:]
+    assert names(view("sessions", "?sort=name&find=rate%3D0.2e1")) == ids[3:]
     assert names(view("sessions", "?find=nan")) == ["broken"]
     text = view("sessions", "?find=same%3Dx&session=gone").text("sessions-table")
     assert '"rate"' in text and '"seed"' in text and '"same"' not in text
@@ -103,6 +106,32 @@ def test_a_group_hides_neither_a_spike_nor_a_nan(view):
     )
     marks = {trace["text"][0]: trace["x"].tolist() for trace in figure["data"] if "text" in trace}
     assert marks == {"50, off the scale": [2777], "NaN": [2777]}
+    (mean,) = (trace for trace in figure["data"] if trace.get("name") == "seed")
+    gap = mean["x"][np.isnan(mean["y"])]
+    assert 2777 in gap and np.ptp(gap) < 100
+
+
+def test_unrelated_sessions_stay_apart_each_with_its_own_loss(client, view):
+    with dashtrain.init(id="seeded", config={"rate": 1, "seed": 0}) as session:
+        session.log(loss=1)
+    record_scalars("first", **{"Loss/train": [2.0]})
+    record_scalars("second", train_loss=[3.0])
+    for switch in ("", "&flip=group"):
+        page = view("compare", picking("seeded", "first", "second") + switch)
+        assert [trace["y"][0] for trace in page.figure("compare-loss")["data"]] == [1, 2, 3]
+    (link,) = re.findall(r'"href": "([^"]*\.csv[^"]*)"', page.text("compare-loss"))
+    found = [line.split(",")[-2:] for line in client.get(link).text.splitlines()[1:]]
+    assert found == [["1.0", "seeded"], ["2.0", "first"], ["3.0", "second"]]
+
+
+def test_layers_that_are_broken_in_both_are_not_shown_as_equal(store):
+    for id in "ab":
+        with dashtrain.init(id=id) as session:
+            for step, value in enumerate([1, np.nan]):
+                session.report(step, parameters={"w": np.full((2, 2), value)})
+    with Catalog([store]).open("a") as a, Catalog([store]).open("b") as b:
+        pair = Pair(a.worker(), b.worker())
+        assert (pair.lines("parameters", (0, 1)).values.tolist(), pair.parting()) == ([[0], [np.inf]], None)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dashtrain.numerals import number
+from dashtrain.numerals import thousands_mark
 from dashtrain.records import Floats, Integers
 from dashtrain.store.curves import ALL_STEPS, StepRange
+from dashtrain.web.formats import number
 from dashtrain.web.i18n import _
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def frame(traces: list[Trace], **layout: Any) -> Figure:
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": "system-ui, sans-serif", "size": 11, "color": MUTED},
         "margin": {"l": 46, "r": 12, "t": 8, "b": 24},
+        "separators": f".{thousands_mark(_)}",
         "showlegend": False,
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemwidth": 30},
         "hovermode": "closest",

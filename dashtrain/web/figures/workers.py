@@ -23,6 +23,7 @@ _KNOWN |= {spans.FORWARD: _BLUE, spans.PROCESS: _BLUE, spans.BACKWARD: _TEAL}
 _KNOWN |= dict.fromkeys((spans.OTHER, spans.STEP, spans.TASK), _FAINT)
 _SPARE = ("#96705b", "#567a94", _TEAL, _PURPLE, _SKY, _OLIVE, "#9db4f5", "#7fcdb8", _PINK, _BLUE)
 _MOST_LABELS, _MOST_THICK = 16, 6
+_TICK_CHARACTERS = 30  # That fit under a phase's histogram.
 _MOST_BARS = 40
 
 
@@ -143,8 +144,9 @@ def histogram_figure(edges: Floats, counts: Floats, overall: float, colour: str)
     bars = {"type": "bar", "x": packed(logs[:-1] / 2 + logs[1:] / 2), "y": packed(counts), "text": ranges}
     bars |= {"width": 0.9 * (logs[1] - logs[0]), "textposition": "none", "marker": {"color": _solid(colour)}}
     bars["hovertemplate"] = "<b>%{y:,d}</b> · %{text}<extra></extra>"
-    x = base.log_ticks(logs[0] - 0.2, logs[-1] + 0.2, unit) | {"tickangle": 0}
-    x["tickvals"] = np.log10(x["tickvals"]).tolist()
+    x: dict[str, Any] = base.log_ticks(logs[0] - 0.2, logs[-1] + 0.2, unit) | {"tickangle": 0}
+    every = math.ceil(sum(len(each) + 2 for each in x["ticktext"]) / _TICK_CHARACTERS) or 1
+    x["tickvals"], x["ticktext"] = np.log10(x["tickvals"]).tolist()[::every], x["ticktext"][::every]
     y: dict[str, Any] = {"nticks": 5, "exponentformat": "SI"} | ({"dtick": 1} if counts.max() < 4 else {})
     return base.frame([bars], xaxis=x, yaxis=y, margin={"l": 30, "r": 16, "t": 8, "b": 24})
 

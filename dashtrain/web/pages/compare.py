@@ -83,6 +83,8 @@ class _Comparison:
         self._colours = picks.colours(self._groups)
         self._clocks = [cards.clock(each) for each in subjects]
         self._axis = cards.plain_axis(self._first, " ".join(row.id for row in rows), None)
+        if not all(self._clocks):
+            self._clocks, self._axis = [None] * len(subjects), replace(self._axis, clock=None)
 
     def parts(self, actions: list[Any]) -> dict[str, list[Any]]:
         names = {name for each in self._subjects for name in each.scalars}
@@ -126,6 +128,7 @@ class _Comparison:
         ]
         if not members:
             return []
+        chosen = {"name": name} if name else {"leading": "1", "loss": self._view.text("loss") or ""}
         name = name or self._first.loss
         is_grouped = any(len(member.curves) > 1 for member in members)
         footer = (
@@ -133,7 +136,7 @@ class _Comparison:
             if is_grouped
             else None
         )
-        link = cards.csv_link(self._first, "scalars", name=name, pick=self._view.text("pick") or "")
+        link = cards.csv_link(self._first, "scalars", pick=self._view.text("pick") or "", **chosen)
         return cards.overlay_card(self._first, self._axis, cards.key_for(name), guide, members, link, footer)
 
     def _differences(self) -> list[Any]:
@@ -183,7 +186,7 @@ class _Comparison:
         if not pair.matched():
             why = _("These two have no report of the same step with tensors of the same name and shape.")
             return widgets.card(guide.title, widgets.empty(why), hint=guide.good, controls=controls)
-        found = pair.parting()
+        found, losses = pair.parting(), [self._subjects[int(at)].loss for at in (a, b)]
         axis = replace(self._axis, findings=[(found.step, "info", "")] if found else [])
         body = (
             widgets.empty(_("They share no report of this kind in these steps."))
@@ -195,7 +198,7 @@ class _Comparison:
         return widgets.card(
             guide.title,
             html.Div(
-                [html.P(_verdict(pair, found, self._first.loss), className="verdict"), body],
+                [html.P(_verdict(pair, found, losses), className="verdict"), body],
                 className="stack",
             ),
             hint=guide.good,
@@ -210,7 +213,7 @@ class _Comparison:
         )
 
 
-def _verdict(pair: Pair, found: Parting | None, loss: str) -> str:
+def _verdict(pair: Pair, found: Parting | None, losses: list[str]) -> str:
     if found is None:
         return _("They agree in every report that both have.")
     if found.agreed_at is None:
@@ -221,7 +224,7 @@ def _verdict(pair: Pair, found: Parting | None, loss: str) -> str:
         text = _("They part after step {before}. By step {step}, {name} differs most ({kind}).")
     steps = {"step": formats.count(found.step), "before": formats.count(found.agreed_at)}
     text = text.format(name=found.name, kind=kind_label(found.kind), **steps)
-    if (step := pair.loss_parting(loss, found.agreed_at or 0)) is None:
+    if (step := pair.loss_parting(losses, found.agreed_at or 0)) is None:
         return text
     return f"{text} " + _("Their losses first differ at step {step}.").format(step=formats.count(step))
 

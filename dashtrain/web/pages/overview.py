@@ -164,7 +164,8 @@ def _heat_card(subject: Subject, axis: StepAxis, trends: Trends, absent: dict[st
         "updates": _("Update"),
         "activations": _("Activation"),
     }
-    name, guide = subject.view.choice("heat", list(labels)), guides()["layers"]
+    recorded_first = sorted(labels, key=lambda each: getattr(trends, each).is_empty)
+    name, guide = subject.view.choice("heat", recorded_first), guides()["layers"]
     everything: Lines = getattr(trends, name)
     lines = everything.matching(subject.view.text("layers") or "")
     if lines.is_empty:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,14 @@ class _Entry:
             *self.labels.tags,
         )
         text = " ".join(filter(None, (*texts, self.finding and self.finding[1]))).casefold()
-        return all(word in text or word in settings for word in words)
+        return all(word in text or word in settings or self._has_number(word) for word in words)
+
+    def _has_number(self, word: str) -> bool:
+        """So that lr=1e-3 finds 0.001."""
+        key, _equals, wanted = word.partition("=")
+        with suppress(ValueError):
+            return (key, float(wanted)) in [(name.casefold(), value) for name, value in self.config.items()]
+        return False
 
 
 def _skeleton(view: View) -> list[Any]:
