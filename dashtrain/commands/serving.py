@@ -1,10 +1,14 @@
 """`dashtrain serve` and `demo`."""
 
+import ctypes
 import logging
+import os
+import platform
 import signal
 import sys
 import threading
 from collections.abc import Sequence
+from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,12 +23,20 @@ from dashtrain.store.catalog import Catalog
 if TYPE_CHECKING:
     from dashtrain.web.serving import Server
 
+_M_ARENA_MAX = -8  # From malloc.h.
+
 
 @click.command()
 @click.argument("stores", nargs=-1, metavar="[STORE]...")
 @with_settings
 def serve(stores: tuple[str, ...], **settings: Any) -> None:
     """Serve the dashboard over some stores (default: ./dashtrain.db)."""
+    _share_one_heap()
+    commands = getattr(click.get_current_context().find_root().command, "commands", [])
+    if stores and not Path(stores[0]).exists() and (meant := get_close_matches(stores[0], commands, 1, 0.8)):
+        click.echo(
+            f"Warning: {stores[0]} is taken for a store. Did you mean `dashtrain {meant[0]}`?", err=True
+        )
     paths = [store_path(store) for store in stores] or [store_path(None)]
     server = _start(paths, Settings(**settings))
     for path in paths:
@@ -71,6 +83,12 @@ def demo(store: str, steps: int, delay: float, serving: bool, **settings: Any) -
                 thread.join(0.5)  # With a timeout, or Ctrl-C would not get through on Windows.
         except KeyboardInterrupt:
             return
+
+
+def _share_one_heap() -> None:
+    """With glibc each thread has a heap of its own, and all sixteen would grow to the largest request."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _start(stores: Sequence[Path], settings: Settings) -> "Server":
