@@ -171,6 +171,8 @@ class Batch(msgspec.Struct, frozen=True):
     dropped: int = 0  # Values and reports that this attempt has lost so far.
     version: int = BATCH_VERSION
     updated: float | None = None  # When a session that is copied or imported last changed.
+    is_late: bool = False  # From a spool or a copy, so attempts that began after its own may have come first.
+    is_part: bool = False  # More of this sequence number follows. It holds only what can be stored twice.
 
 
 def count_records(batch: Batch) -> int:

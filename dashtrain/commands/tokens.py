@@ -22,7 +22,9 @@ def token() -> None:
 @store_option
 def create(name: str | None, named: str | None, role: Role, store: str | None) -> None:
     """Print a new token. It is shown only this once."""
-    with editing(path := store_path(store)) as connection:
+    if not (path := store_path(store)).exists():
+        click.echo(f"Warning: there was no store at {path}, so this makes one.", err=True)
+    with editing(path) as connection:
         click.echo(tokens.create_token(connection, name or named or "", role))
     click.echo(f"A token with the role {role}, for the server of {path}. It cannot be shown again.", err=True)
 

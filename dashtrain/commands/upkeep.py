@@ -14,7 +14,7 @@ from dashtrain.commands.output import day, show_table
 from dashtrain.errors import ArgumentError, BatchRefused, DashtrainError
 from dashtrain.names import printable
 from dashtrain.reading.stores import Stores
-from dashtrain.recording.spool import deliver_leftover, list_leftovers
+from dashtrain.recording.spool import deliver_leftover, list_leftovers, origin_of
 from dashtrain.settings import store_path
 from dashtrain.store import upkeep
 from dashtrain.store.catalog import Catalog, SessionData
@@ -29,24 +29,41 @@ _SECONDS = {"h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 @click.command()
 @click.argument("source", required=False, metavar="[STORE]")
 @click.option("--to", help="A server's address or a file. For a STORE, the default is DASHTRAIN_STORE.")
-@click.option("--session", "sessions", multiple=True, help="Only this session of the STORE. May be repeated.")
+@click.option("--session", "sessions", multiple=True, help="Only this session. May be repeated.")
 def sync(source: str | None, to: str | None, sessions: Sequence[str]) -> None:
     """Send what ended jobs left in the spool, or the sessions of a whole STORE. Nothing is sent twice.
 
     A server's token is taken from DASHTRAIN_TOKEN.
     """
-    if source is None and sessions:
-        raise ArgumentError("--session picks from a store. Name the store too.")
-    sys.exit(_send_leftovers(to) if source is None else _send_store(store_path(source), to, sessions))
+    sys.exit(
+        _send_leftovers(to, sessions) if source is None else _send_store(store_path(source), to, sessions)
+    )
 
 
-def _send_leftovers(to: str | None) -> bool:
+def _chosen_leftovers(to: str | None, wanted: Sequence[str]) -> list[tuple[Path, str, str]]:
+    """Each with its store and its session."""
+    found = []
+    for folder, store in list_leftovers():
+        origin = origin_of(folder)
+        if not wanted or (origin and {origin.session, origin.name} & set(wanted)):
+            found.append((folder, store, printable(origin.session if origin else folder.name)))
+    if wanted and not found:
+        raise ArgumentError("No such session waits in the spool. To send one from a store, name the store.")
+    if to and not wanted and len({store for _, store, _ in found}) > 1:
+        listing = "".join(sorted({f"\n  {session} for {printable(store)}" for _, store, session in found}))
+        raise ArgumentError(f"What waits was meant for several stores. Choose with --session:{listing}")
+    return found
+
+
+def _send_leftovers(to: str | None, wanted: Sequence[str]) -> bool:
     """True if any is still waiting."""
-    leftovers, has_failed = list(list_leftovers()), False
-    for folder, store in leftovers:
+    leftovers, has_failed = _chosen_leftovers(to, wanted), False
+    for folder, store, session in leftovers:
         try:
             with closing(writer_for(locate(to or store))) as writer:
-                click.echo(f"Stored {deliver_leftover(folder, writer)} batches in {writer.place}")
+                click.echo(
+                    f"Stored {deliver_leftover(folder, writer)} batches in {writer.place} for {session}"
+                )
         except DashtrainError as error:
             has_failed = True
             what = (
@@ -120,6 +137,9 @@ def prune(
     path = store_path(store)
     catalog, before = Catalog([path], strict=True), time.time() - _age(older_than or "0")
     ids, chooses = {Stores(catalog).find(each) for each in sessions}, bool(older_than or project or sessions)
+    for row in catalog.list_sessions():
+        if row.id in ids and row.status == "running":
+            click.echo(printable(f"{row.id} is still running, so it stays."))
     rows = [
         row
         for row in catalog.list_sessions()

@@ -84,7 +84,11 @@ class Examination:
             together(finished(raw, row.name, choices), self._team),
             msgspec.json.encode(raw).decode(),
         )
-        headline = (findings[0].rank, findings[0].rule) if findings else (0, "")
+        noted = findings
+        if is_last and self._origin.rank and all(each.status != "running" for each in workers):
+            # The first rank tells of the team, but its end may have been stored before the others' records.
+            noted = together(findings, self._team_findings(connection, workers, choices))
+        headline = (noted[0].rank, noted[0].rule) if noted else (0, "")
         if is_last or (text, headline) != self._saved or data.read_diagnosis() is None:
             complete_at = mark if is_last and not self._is_stale else None
             with transaction(connection):
@@ -100,6 +104,11 @@ class Examination:
         """Left to the first rank, and the rarer the more workers there are."""
         if not self._origin.rank and (is_last or time.monotonic() >= self._next_team_look):
             began = time.thread_time()
-            ranked = sorted(workers, key=lambda row: (row.rank is None, row.rank))
-            self._team = seen_from(self._origin.worker, team_findings(connection, ranked, choices))
+            self._team = self._team_findings(connection, workers, choices)
             self._next_team_look = time.monotonic() + (time.thread_time() - began) / _LOOKING_SHARE
+
+    def _team_findings(
+        self, connection: Connection, workers: list[WorkerRow], choices: Choices
+    ) -> list[Finding]:
+        ranked = sorted(workers, key=lambda row: (row.rank is None, row.rank))
+        return seen_from(self._origin.worker, team_findings(connection, ranked, choices))

@@ -146,8 +146,11 @@ def _launch_key(label: str) -> tuple[object, ...] | None:
     job = seen("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
     if "TORCHELASTIC_RUN_ID" in os.environ and _number("RANK") is not None:
         return "torchrun", seen("TORCHELASTIC_RUN_ID"), _parent() if _is_one_node() else job
-    if _spawn_index() is not None:
-        return "spawn", _parent(), label
+    if (index := _spawn_index()) is not None:
+        # A parent numbers its children, and a launch's start in order unless they are told not to.
+        born = getattr(multiprocessing.current_process(), "_identity", ())
+        first = born[-1] - index if born and seen("TORCH_MP_PARALLEL_START") != ["1"] else None
+        return "spawn", _parent(), first, label
     if _number("SLURM_JOB_ID") is not None and (_number("SLURM_NTASKS") or 2) > 1 and seen("SLURM_PROCID")[0]:
         return f"slurm-{_number('SLURM_JOB_ID')}", job, label
     if (_number("OMPI_COMM_WORLD_SIZE") or 0) > 1 and any(

@@ -17,9 +17,10 @@ from pathlib import Path
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from dashtrain.errors import StoreError
-from dashtrain.records import Batch
+from dashtrain.records import Batch, Origin
 from dashtrain.transport.address import Place
 from dashtrain.transport.client import AnyWriter, append_what_is_taken
 
@@ -63,7 +64,7 @@ class Spool:
 
     def peek(self) -> Batch:
         place = self._waiting[0][0]
-        return msgspec.msgpack.decode(place if isinstance(place, bytes) else place.read_bytes(), type=Batch)
+        return _late(place if isinstance(place, bytes) else place.read_bytes())
 
     def pop(self) -> None:
         place, size = self._waiting.popleft()
@@ -96,6 +97,17 @@ class Spool:
         return partial.replace(self.folder / f"{sequence:012}.batch")
 
 
+def _late(encoded: bytes) -> Batch:
+    return replace(msgspec.msgpack.decode(encoded, type=Batch), is_late=True)
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """Whose records a leftover spool holds. None if that cannot be read."""
+    with suppress(ValueError, OSError):
+        return _late(min(folder.glob("*.batch")).read_bytes()).origin
+    return None
+
+
 def list_leftovers() -> Iterator[tuple[Path, str]]:
     """The spools that no running job looks after, oldest first, each with its store."""
     found = []
@@ -125,7 +137,7 @@ def deliver_leftover(folder: Path, writer: AnyWriter, seconds: float = math.inf)
         if time.monotonic() > deadline:
             raise StoreError("There are too many to wait for now. Run `dashtrain sync`.")
         try:
-            batch = msgspec.msgpack.decode(file.read_bytes(), type=Batch)
+            batch = _late(file.read_bytes())
         except FileNotFoundError:
             continue
         except (OSError, msgspec.DecodeError) as error:

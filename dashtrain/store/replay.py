@@ -1,7 +1,10 @@
-"""A stored session as batches again, for another store. An attempt always gives the same ones."""
+"""A stored session as batches again, for another store.
 
-import itertools
+An attempt's are parts of its last sequence number, so a copy is sent again only if the attempt has gone on.
+"""
+
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +28,6 @@ from dashtrain.store.sessions import WorkerRow
 from dashtrain.store.timing_blocks import BIN
 from dashtrain.store.worker_data import WorkerData
 
-_BY_THE_CLOCK = 2**48
 _POINTS_AT_ONCE = 20_000
 _BYTES_AT_ONCE = 500_000  # Under the 1 MB that nginx takes by default.
 
@@ -44,20 +46,19 @@ def replay(session: SessionData) -> Iterator[Batch]:
     ]
     for number, row, (writer, *begun, status, dropped, reached) in sorted(attempts, key=lambda each: each[0]):
         origin = Origin(writer, about.id, about.name, about.project, row.name, row.rank, *begun)
-        # An import goes by the clock. It may grow after it has ended, and sending it again does no harm.
-        sequence, records, size = (
-            itertools.count(reached if reached > _BY_THE_CLOCK else 0),
-            list[Record](),
-            0,
-        )
+        batch = partial(Batch, origin, reached, updated=about.updated, is_late=True)
+        records, size = list[Record](), 0
         for record, weight in _records(connection, row, number):
             if records and size + weight > _BYTES_AT_ONCE:
-                yield Batch(origin, next(sequence), records, updated=about.updated)
+                yield batch(records, is_part=True)
                 records, size = [], 0
             records.append(record)
             size += weight
-        last_step = row.last_step if number == row.attempt else None
-        yield Batch(origin, next(sequence), records, status, last_step, dropped, updated=about.updated)
+        is_latest = number == row.attempt
+        if timing := list(_timing(connection, row.key)) if is_latest else []:
+            yield batch(records, is_part=True)
+            records = timing
+        yield batch(records, status, row.last_step if is_latest else None, dropped)
 
 
 def _records(connection: Connection, worker: WorkerRow, attempt: int) -> Iterator[tuple[Record, int]]:
@@ -87,16 +88,14 @@ def _records(connection: Connection, worker: WorkerRow, attempt: int) -> Iterato
             Report(step, at, tables, cost, bool(skipped), *rest),
             200 + 4 * sum(len(each.cells) for each in tables),
         )
-    if attempt == worker.attempt:
-        yield from _timing(connection, worker.key)
 
 
-def _timing(connection: Connection, worker: int) -> Iterator[tuple[Record, int]]:
+def _timing(connection: Connection, worker: int) -> Iterator[Record]:
     """The kept spans, and then the summary of all, which replaces the one that those would give."""
     names, spans = timings.read_spans(connection, worker)
     if names:
         spans["name"] = np.searchsorted(sorted(names), spans["name"])
-        yield Spans([names[number] for number in sorted(names)], spans.tobytes()), spans.nbytes
+        yield Spans([names[number] for number in sorted(names)], spans.tobytes())
     rows = connection.execute(
         "SELECT first_step, last_step, examples, empty, bins FROM _timings WHERE worker = ?", (worker,)
     ).fetchall()
@@ -106,7 +105,4 @@ def _timing(connection: Connection, worker: int) -> Iterator[tuple[Record, int]]
         for each in bins:
             each["name"] = np.searchsorted(sorted(names), each["name"])
         blocks = [TimingBlock(*row[:4], each.tobytes()) for row, each in zip(rows, bins, strict=True)]  # type: ignore[call-arg]
-        yield (
-            SpanSummary([names[number] for number in sorted(names)], blocks),
-            sum(each.nbytes for each in bins),
-        )
+        yield SpanSummary([names[number] for number in sorted(names)], blocks)

@@ -129,6 +129,18 @@ _POINTS_WITH_NAMES = """
     FROM _sessions s JOIN _workers w ON w.session = s.id
     JOIN _series n ON n.worker = w.id JOIN _points p ON p.series = n.id"""
 
+# A rank that the job went on without, after a restart with fewer ranks.
+_IS_LEFT_OUT = """(w.rank IS NOT NULL AND EXISTS (
+    SELECT 1 FROM _workers own JOIN _attempts last ON last.worker = own.id AND last.number = own.attempt
+    JOIN _workers other ON other.session = own.session AND other.attempt > own.attempt
+    JOIN _attempts later ON later.worker = other.id AND later.number = other.attempt
+    WHERE own.session = s.id AND own.name = w.worker AND later.started > last.heartbeat))"""
+
+
+def _any_worker(status: str) -> str:
+    return f"max(CASE WHEN w.status = '{status}' THEN NOT {_IS_LEFT_OUT} END) THEN '{status}'"
+
+
 # Views hold no data, so they are made anew after any migration.
 _VIEWS = {
     "workers": f"""
@@ -138,11 +150,10 @@ _VIEWS = {
             (SELECT sum(dropped) FROM _attempts WHERE worker = w.id) AS dropped
         FROM _sessions s JOIN _workers w ON w.session = s.id
         JOIN _attempts a ON a.worker = w.id AND a.number = w.attempt""",
-    "sessions": """
+    "sessions": f"""
         SELECT s.key AS id, coalesce(s.name, s.key) AS name, s.project,
-            CASE WHEN max(w.status = 'running') THEN 'running' WHEN max(w.status = 'failed') THEN 'failed'
-                 WHEN max(w.status = 'lost') THEN 'lost' WHEN max(w.status = 'stopped') THEN 'stopped'
-                 ELSE 'finished' END AS status,
+            CASE WHEN max(w.status = 'running') THEN 'running' WHEN {_any_worker("failed")}
+                 WHEN {_any_worker("lost")} WHEN {_any_worker("stopped")} ELSE 'finished' END AS status,
             s.started, s.updated, max(w.last_step) AS last_step, count(*) AS workers
         FROM _sessions s JOIN workers w ON w.session = s.key GROUP BY s.key""",
     "scalars": f"""

@@ -78,8 +78,8 @@ def _apply(connection: Connection, batch: Batch, now: float) -> int:
     attempt = find_attempt(connection, batch.origin.writer)
     is_new = attempt is None
     if attempt is None:
-        attempt = begin_attempt(connection, batch.origin, now)
-        if attempt.number:
+        attempt = begin_attempt(connection, batch.origin, now, is_late=batch.is_late)
+        if attempt.number and attempt.latest:
             attempt = _take_over(connection, attempt, batch.origin.start_step)
     if batch.sequence <= attempt.sequence:
         return attempt.sequence
@@ -90,6 +90,8 @@ def _apply(connection: Connection, batch: Batch, now: float) -> int:
     point_writing.append_points(connection, attempt, points + _rates(reports))
     report_writing.append_reports(connection, attempt, reports)
     spans = [record for record in batch.records if isinstance(record, Spans | SpanSummary)]
+    if attempt.latest and any(isinstance(record, SpanSummary) for record in spans):
+        span_writing.supersede_spans(connection, attempt.worker, 0)  # A copy brings all that was kept.
     for record in spans:
         if isinstance(record, Spans):
             span_writing.append_spans(connection, attempt, record)
@@ -109,10 +111,12 @@ def _apply(connection: Connection, batch: Batch, now: float) -> int:
         connection.execute("UPDATE _workers SET last_step = ? WHERE id = ?", (reached, attempt.worker))
 
     # The heartbeat is on the store's clock, so a worker whose clock is off is not taken for lost.
+    heartbeat = min(batch.updated or now, now) if batch.is_late else now
+    sequence = attempt.sequence if batch.is_part else batch.sequence
     connection.execute(
         """UPDATE _attempts SET sequence = ?, status = ?, dropped = ?, heartbeat = ?,
                host = CASE host WHEN '' THEN ? ELSE host END WHERE writer = ?""",
-        (batch.sequence, batch.status, batch.dropped, now, batch.origin.host, batch.origin.writer),
+        (sequence, batch.status, batch.dropped, heartbeat, batch.origin.host, batch.origin.writer),
     )
     restated = (batch.status, batch.dropped) != (attempt.status, attempt.dropped)
     changed = bool(is_new or advanced or restated or scalars or reports or facts or spans)
@@ -128,7 +132,7 @@ def _apply(connection: Connection, batch: Batch, now: float) -> int:
                 "session": attempt.session,
             },
         )
-    return batch.sequence
+    return sequence
 
 
 def _rates(reports: list[Report]) -> list[Points]:

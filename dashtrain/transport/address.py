@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
-from dashtrain.errors import ArgumentError
+from dashtrain.errors import ArgumentError, warn
 from dashtrain.settings import StorePath, is_address, store_path
 
+_LIKE_AN_ADDRESS = re.compile(r"https?:|[\w.-]{2,}:[0-9]{2,5}(/|$)")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]*")
 
@@ -38,7 +39,11 @@ def locate(
     """Arguments win over the environment. No error repeats a token or a header's value."""
     store = os.environ.get("DASHTRAIN_STORE") or None if store is None else store
     if not is_address(store):
-        return store_path(store)
+        if not (path := store_path(store)).exists() and _LIKE_AN_ADDRESS.match(str(store)):
+            warn(
+                f"the store {store} is taken for a file. A server's address starts with http:// or https://."
+            )
+        return path
     token = os.environ.get("DASHTRAIN_TOKEN") if token is None else token
     if token is not None and not (isinstance(token, str) and _HEADER_VALUE.fullmatch(token := token.strip())):
         raise ArgumentError("token must be the text that `dashtrain token create` printed.")

@@ -73,7 +73,7 @@ class Client:
         if answer.status_code == 200:
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(answer.content, type=form)
-        raise self._explained(answer, is_batch=body is not None)
+        raise self._explained(answer, is_batch=route == "/batches")
 
     def close(self) -> None:
         if self._session:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +140,31 @@ def test_a_second_launch_is_new_and_an_elastic_restart_is_not(store):
     assert reader.workers(second)["attempt"].tolist() == [1, 1]
     for rank in (0, 1):
         assert reader.scalars(second, "loss", worker=rank)["step"].tolist() == list(range(5 + 8))
+
+
+def test_launches_of_one_parent_stay_apart_though_the_store_cannot_be_asked(store, tmp_path):
+    (script := tmp_path / "sweep.py").write_text(
+        "import sys, torch, dashtrain\n"
+        "def run(rank): dashtrain.init(store=sys.argv[1]).finish()\n"
+        "if __name__ == '__main__':\n"
+        "    for _ in range(2): torch.multiprocessing.start_processes(run, nprocs=2, start_method='fork')\n"
+    )
+    subprocess.run(
+        [sys.executable, script, f"http://127.0.0.1:{free_port()}"], check=True, capture_output=True
+    )
+    subprocess.run(
+        [sys.executable, "-m", "dashtrain", "sync", "--to", store], check=True, capture_output=True
+    )
+    assert dashtrain.read().sessions()["workers"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(("resumed", "status"), [((0,), "finished"), ((), "failed")])
+def test_a_rank_that_a_restart_left_out_does_not_set_the_status(monkeypatch, resumed, status):
+    for rank in (0, 1, *resumed):
+        monkeypatch.setenv("RANK", str(rank))
+        with suppress(ZeroDivisionError), dashtrain.init(id="s") as session:
+            session.log(loss=1 / (1 - rank))
+    assert one(dashtrain.read().sessions())["status"] == status
 
 
 def test_spawned_processes_share_a_session_with_or_without_a_group(store, tmp_path):

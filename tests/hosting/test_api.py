@@ -172,7 +172,8 @@ def mutated(value, chance):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_fuzzed_batches_are_refused_or_else_can_be_shown(client, store, real_batches, seed, caplog):
-    chance, (batch,) = random.Random(seed), real_batches
+    whole = [record for each in real_batches for record in each.records]
+    chance, batch = random.Random(seed), msgspec.structs.replace(real_batches[-1], records=whole)
     form, statuses = msgspec.msgpack.decode(msgspec.msgpack.encode(batch)), []
     for case in range(int(os.environ.get("FUZZ_CASES", 150))):
         own = copy.copy(form) | {"origin": form["origin"] | {"writer": f"w{case}", "session": f"s{case}"}}

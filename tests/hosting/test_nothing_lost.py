@@ -7,15 +7,22 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 import requests
+from click.testing import CliRunner
 
 import dashtrain
+from dashtrain.cli import main
+from dashtrain.diagnosis.examination import Examination
 from dashtrain.errors import DashtrainWarning
 from dashtrain.store.catalog import Catalog
+from dashtrain.store.connection import editing, transaction
+from dashtrain.store.replay import replay
 from dashtrain.store.timings import read_timings
+from dashtrain.store.writing import StoreWriter
+from dashtrain.transport.address import locate
 from tests.helpers import eventually, one, record_layers, report_noise, rows, start_script
 from tests.hosted import assert_same, make_token, nginx, record_varied
 from tests.timing import record_team
@@ -224,6 +231,83 @@ def test_a_whole_store_is_sent_once(hosted, store):
     assert one(dashtrain.read(hosted.url).findings("s"), rule="straggler")["step"] == 0
     local = rows(dashtrain.read().sessions())
     assert rows(dashtrain.read(hosted.url).sessions()) == [row for row in local if row["id"] != "live"]
+
+
+def test_a_session_that_looked_lost_is_sent_again_once_it_has_gone_on(hosted, store):
+    hosted.start()
+    with start_script(JOB, store) as job:
+        take_steps(job, 30)
+        eventually(lambda: len(dashtrain.read().spans("job")["step"]) == 30)
+        with editing(store) as connection, transaction(connection):
+            os.kill(job.pid, signal.SIGSTOP)  # While it cannot hold the lock.
+            connection.execute("UPDATE _attempts SET heartbeat = heartbeat - 60")
+            connection.execute("UPDATE _sessions SET updated = updated - 60")
+        try:
+            assert sync(store, "--to", hosted.url).returncode == 0
+        finally:
+            os.kill(job.pid, signal.SIGCONT)
+        assert one(dashtrain.read(hosted.url).sessions())["status"] == "lost"
+        take_steps(job, 20)
+        finish(job)
+    assert sync(store, "--to", hosted.url).returncode == 0
+    assert_all_there(hosted, 50)
+
+
+@pytest.mark.parametrize("order", [(1, 2, 0), (2, 0, 1), (2, 1, 0)])
+def test_attempts_that_arrive_late_take_their_place(tmp_path, store, order):
+    """Against a store that had the same three attempts in order."""
+    for attempt, (first, end) in enumerate([(0, 6), (4, 9), (7, 10)]):
+        for place in (tmp_path / f"{attempt}.db", tmp_path / "in order.db"):
+            with dashtrain.init(
+                id="s", store=place, start_step=first, config={"attempt": attempt}
+            ) as session:
+                for step in range(first, end):
+                    session.log(loss=attempt, step=step)
+                    session.report(step, parameters={"w": [attempt]})
+    for attempt in order:
+        assert (
+            CliRunner().invoke(main, ["sync", str(tmp_path / f"{attempt}.db"), "--to", store]).exit_code == 0
+        )
+    found, wanted = dashtrain.read(), dashtrain.read(tmp_path / "in order.db")
+    assert found.scalars("s")["value"].tolist() == [0] * 4 + [1] * 3 + [2] * 3
+    assert (found.info("s").config, one(found.sessions())["last_step"]) == ({"attempt": 2}, 9)
+    for attempt in (None, 0, 1, 2):
+        for table, column in (("scalars", "value"), ("tensors", "mean")):
+            a, b = (getattr(each, table)("s", attempt=attempt) for each in (found, wanted))
+            assert (a["step"].tolist(), a[column].tolist()) == (b["step"].tolist(), b[column].tolist())
+
+
+def test_spools_go_to_another_server_only_as_chosen_and_keep_their_order(hosted, tmp_path):
+    hosted.start()
+    for name in ("job", "other"):  # A wrong prefix: the records stay in the spool.
+        with (
+            pytest.warns(DashtrainWarning, match="not a dashtrain server"),
+            dashtrain.init(id=name, store=f"{hosted.url}/api/v1/{name}", start_step=0) as session,
+        ):
+            session.log(loss=1, step=0)
+    with dashtrain.init(id="job", store=hosted.url, start_step=1) as session:
+        session.log(loss=2, step=1)
+    assert "other for http" in sync("--to", hosted.url).stderr
+    assert "for job" in sync("--to", hosted.url, "--session", "job").stdout
+    reader = dashtrain.read(hosted.url)
+    assert (one(reader.sessions())["id"], reader.scalars("job")["value"].tolist()) == ("job", [1, 2])
+
+
+@pytest.mark.parametrize("address", ["localhost:8050", "127.0.0.1:8050/team", "http:/host/team"])
+def test_an_address_without_its_scheme_is_pointed_out(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(DashtrainWarning, match="taken for a file"):
+        assert locate(address) == tmp_path / address
+
+
+def test_the_list_has_the_teams_finding_though_the_first_rank_arrives_first(tmp_path, store):
+    record_team(lambda worker, step: {"forward": 0.1 * worker + 0.01}, workers=2, steps=200)
+    with closing(StoreWriter(copy := tmp_path / "copy.db")) as writer, Catalog([store]).open("s") as session:
+        for batch in replay(session):
+            writer.append(batch)
+            if not batch.is_part:
+                Examination(batch.origin).look(writer.open(), is_last=True)
+    assert Catalog([copy]).list_headlines()["s"][1] == "straggler"
 
 
 @pytest.mark.parametrize("strips", [False, True])
