@@ -87,6 +87,8 @@ def compare(name: str, seconds: float, folder: Path) -> None:
     reports = reader.reports(reader.sessions()["id"][0])
     title = f"{name}, {plain / steps * 1e3:.3g} ms a step, {seconds:g} s"
     show(f"{title}: wall time", 100 * (watched / plain - 1), "% more")
+    early = history[np.searchsorted(history[:, 0], 0.4 * plain)]
+    show(f"{title}: wall time, first two fifths", 100 * (early[1] / early[0] - 1), "% more")
     show(f"{title}: wall time, second half", 100 * (late[1] / late[0] - 1), "% more")
     show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain, "% of the time")
     one, other = side_by_side(name, min(seconds / 5, 24), None)[0][-1]
@@ -106,7 +108,7 @@ def main() -> None:
     )
     os.environ["DASHTRAIN_RULES"] = "not_learning=off"  # The labels are random, and it would say so.
     NUMBA.wait()  # Its cache is filled once per installation, not per job.
-    cases = {"transformer": 120.0} if scale > 1 else {"CNN": 120 * scale, "tiny MLP": 60 * scale}
+    cases = {"transformer": 300.0} if scale > 1 else {"CNN": 300 * scale, "tiny MLP": 60 * scale}
     for name, seconds in cases.items():
         compare(name, seconds, folder)
 

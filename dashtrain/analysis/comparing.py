@@ -42,7 +42,7 @@ def spread(curves: Sequence[Curve], weight: float) -> Spread:
     levels = np.array([at_steps(*smoothed(curve, weight), curve) for curve in curves])
     with np.errstate(all="ignore"):
         mean = np.nansum(levels, 0) / (~np.isnan(levels)).sum(0)
-    for curve, values in zip(curves, raw, strict=True):
+    for curve, values in zip(curves, raw + levels, strict=True):
         mean[np.isnan(values) & (steps >= curve.steps[0]) & (steps <= curve.steps[-1])] = np.nan
     return Spread(steps, mean, np.fmin.reduce(raw), np.fmax.reduce(raw))
 

@@ -23,7 +23,7 @@ _KNOWN |= {spans.FORWARD: _BLUE, spans.PROCESS: _BLUE, spans.BACKWARD: _TEAL}
 _KNOWN |= dict.fromkeys((spans.OTHER, spans.STEP, spans.TASK), _FAINT)
 _SPARE = ("#96705b", "#567a94", _TEAL, _PURPLE, _SKY, _OLIVE, "#9db4f5", "#7fcdb8", _PINK, _BLUE)
 _MOST_LABELS, _MOST_THICK = 16, 6
-_TICK_CHARACTERS = 30  # That fit under a phase's histogram.
+_TICK_CHARACTERS = 24  # That fit under a phase's histogram.
 _MOST_BARS = 40
 
 
