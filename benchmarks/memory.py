@@ -24,7 +24,7 @@ def main() -> None:
     optimizer, steps, batch = (
         torch.optim.SGD(small.parameters(), 1e-3),
         round(100_000 * scale),
-        torch.ones(2, 2),
+        torch.eye(2),
     )
     with dashtrain.watch(small, optimizer, store=folder / "store.db") as session:
         for step in range(steps):

@@ -5,6 +5,7 @@ same machine. Everything from `import dashtrain` to `finish` is counted, and the
 job's core. A pair of plain jobs shows the noise.
 """
 
+import itertools
 import multiprocessing
 import os
 import time
@@ -17,15 +18,27 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.measuring import arguments, show
+from benchmarks.measuring import arguments, cpu_seconds, show
 from benchmarks.models import job
 
 TURN_SECONDS = 0.25
+STEP_SECONDS = 0.02  # The target is for steps of this length or more.
 
 
-def train(name: str, store: Path | None, pipe: Connection) -> None:
+def copies_for_a_step(name: str) -> int:
+    """Of the job's batch, so that a fast machine's steps are long enough too."""
+    model, batch = job(name)
+
+    def seconds(copies: int) -> float:
+        return min(cpu_seconds(lambda: model(torch.cat([batch] * copies)).sum().backward()) for _ in range(5))
+
+    return next(copies for copies in itertools.count(1) if seconds(copies) >= STEP_SECONDS)
+
+
+def train(name: str, copies: int, store: Path | None, pipe: Connection) -> None:
     """Answers each number of steps with the wall time so far; 0 ends the job."""
     model, batch = job(name)
+    batch = torch.cat([batch] * copies)
     optimizer, session = torch.optim.Adam(model.parameters(), 1e-4), None
     pipe.send(0.0)
     steps, wall = pipe.recv(), 0.0
@@ -50,13 +63,13 @@ def train(name: str, store: Path | None, pipe: Connection) -> None:
     pipe.send(wall + time.perf_counter() - start)
 
 
-def side_by_side(name: str, seconds: float, store: Path | None) -> tuple[Any, int]:
+def side_by_side(name: str, copies: int, seconds: float, store: Path | None) -> tuple[Any, int]:
     """Per turn, the wall time so far of a plain job and of one that records into `store`; and the steps."""
     context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))[:2]
     jobs: list[tuple[psutil.Process, Any]] = []
     for target in (None, store):
         ours, theirs = context.Pipe()
-        (process := context.Process(target=train, args=(name, target, theirs))).start()
+        (process := context.Process(target=train, args=(name, copies, target, theirs))).start()
         jobs.append((psutil.Process(process.pid), ours))
     history = [[pipe.recv() for _, pipe in jobs]]
 
@@ -81,7 +94,8 @@ def side_by_side(name: str, seconds: float, store: Path | None) -> tuple[Any, in
 def compare(name: str, seconds: float, folder: Path) -> None:
     import dashtrain
 
-    history, steps = side_by_side(name, seconds, store := folder / f"{name}.db")
+    copies = 1 if name == "tiny MLP" else copies_for_a_step(name)
+    history, steps = side_by_side(name, copies, seconds, store := folder / f"{name}.db")
     (plain, watched), late = history[-1], history[-2] - history[len(history) // 2]
     reader = dashtrain.read(store)
     reports = reader.reports(reader.sessions()["id"][0])
@@ -91,7 +105,7 @@ def compare(name: str, seconds: float, folder: Path) -> None:
     show(f"{title}: wall time, first two fifths", 100 * (early[1] / early[0] - 1), "% more")
     show(f"{title}: wall time, second half", 100 * (late[1] / late[0] - 1), "% more")
     show(f"{title}: {len(reports['step'])} reports", 100 * reports["cost"].sum() / plain, "% of the time")
-    one, other = side_by_side(name, min(seconds / 5, 24), None)[0][-1]
+    one, other = side_by_side(name, copies, min(seconds / 5, 24), None)[0][-1]
     show(f"{title}: two plain jobs differ by", 100 * abs(one / other - 1), "%")
 
 
