@@ -309,12 +309,13 @@ def test_a_sample_meets_every_column():
 def test_many_tiny_steps_accumulate_nothing():
     model, optimizer, session = watched(nn.Linear(4, 1), stats=dashtrain.StatsConfig())
     counts = []
-    for _ in range(3):
+    for _ in range(8):
         train(model, optimizer, session, steps=1500)
         session.flush()
         gc.collect()
         counts.append(len(gc.get_objects()))
-    assert counts[2] - counts[1] < 100
+    # A leak shows in every round. The writer thread's objects come and go, and some are made only once.
+    assert np.median(np.diff(counts)) < 100
 
 
 @pytest.mark.parametrize(
