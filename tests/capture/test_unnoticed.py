@@ -313,9 +313,11 @@ def test_many_tiny_steps_accumulate_nothing():
         train(model, optimizer, session, steps=1500)
         session.flush()
         gc.collect()
-        counts.append(len(gc.get_objects()))
-    # A leak shows in every round. The writer thread's objects come and go, and some are made only once.
-    assert np.median(np.diff(counts)) < 100
+        is_weak = [type(each) is weakref.ref for each in gc.get_objects()]
+        counts.append((is_weak.count(False), is_weak.count(True)))
+    # A leak shows in every round, unlike what the writer thread makes once.
+    others, weak = np.median(np.diff(counts, axis=0), 0)
+    assert others < 50 and weak < 300  # sqlite3 lets up to 200 references to closed cursors gather.
 
 
 @pytest.mark.parametrize(
