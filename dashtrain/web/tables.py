@@ -5,6 +5,7 @@ from typing import Any
 
 from dashtrain.analysis.overview import Performance
 from dashtrain.analysis.system import SystemState
+from dashtrain.numerals import thousands_mark
 from dashtrain.records import Vertex
 from dashtrain.web import formats
 from dashtrain.web.i18n import _
@@ -23,7 +24,7 @@ def performance_rows(performance: Performance, *, grouped: bool = True) -> Rows:
         (_("Start time"), formats.moment(performance.started)),
         (_("Total runtime"), formats.duration(performance.runtime) if performance.runtime else ""),
         (_("Last update"), formats.moment(performance.updated)),
-        *((label, text if grouped else text.replace(",", "")) for label, text in numbers),
+        *((label, text if grouped else text.replace(thousands_mark(_), "")) for label, text in numbers),
     ]
 
 

@@ -41,12 +41,13 @@ def test_findings_are_in_the_browsers_language(view, client, code):
 
 
 @pytest.mark.parametrize(("code", "mark"), [("en", ","), ("de", "\u202f"), ("ru", "\u202f"), ("ja", ",")])
-def test_thousands_are_not_marked_like_decimals(view, code, mark):
+def test_thousands_are_not_marked_like_decimals(view, client, code, mark):
     with dashtrain.init() as session:
         session.log(loss=1, step=299_999)
     headers = {"Accept-Language": code}
     assert f"299{mark}999" in view("header", headers=headers).text("status")
     assert view("overview", headers=headers).figure("loss")["layout"]["separators"] == f".{mark}"
+    assert '"300000"' in client.get("/train/overview/data", headers=headers).text  # For scripts, unmarked.
 
 
 def test_setlang_goes_over_the_browser_for_that_viewer_alone(app, client):
