@@ -137,12 +137,13 @@ def prune(
     path = store_path(store)
     catalog, before = Catalog([path], strict=True), time.time() - _age(older_than or "0")
     ids, chooses = {Stores(catalog).find(each) for each in sessions}, bool(older_than or project or sessions)
-    for row in catalog.list_sessions():
+    known = catalog.list_sessions()
+    for row in known:
         if row.id in ids and row.status == "running":
             click.echo(printable(f"{row.id} is still running, so it stays."))
     rows = [
         row
-        for row in catalog.list_sessions()
+        for row in known
         if chooses and row.status != "running" and row.updated <= before
         if (not project or project == row.project) and (not ids or row.id in ids)
     ]

@@ -91,7 +91,7 @@ class Columns:
             return self._rows[key] - 1
         if (step := self._counter(row, self._step)) is None:
             return None
-        if not (0 <= step <= MAX_STEP and step == int(step)):
+        if not _can_be_a_step(step):
             raise Unreadable(
                 f"Line {line} has the step {row[self._step]!r}. Steps must be whole numbers from 0."
             )
@@ -134,10 +134,10 @@ class Columns:
         """The columns that name a run, if the steps show that there are several."""
         if not (candidates and (self._step or self._epoch)) or order.rises(self._marks([])):
             return []
-        seen: dict[tuple[str, ...], None] = {}
+        seen: set[tuple[str, ...]] = set()
         for _, row in self._text.rows():
             if self._counter(row, self._step or self._epoch) is not None:
-                seen[tuple(str(row.get(each, "")) for each in candidates)] = None
+                seen.add(tuple(str(row.get(each, "")) for each in candidates))
             if len(seen) > MAX_RUNS:
                 raise Unreadable(f"It is over the limit of {MAX_RUNS:,} runs in a table. Split the file.")
         return [name for at, name in enumerate(candidates) if len({each[at] for each in seen} - {""}) > 1]
@@ -162,7 +162,7 @@ class Columns:
 
     def _has_whole_epochs(self) -> bool:
         epochs = (self._counter(row, self._epoch) for _, row in self._text.rows())
-        return all(each is None or (0 <= each <= MAX_STEP and each == int(each)) for each in epochs)
+        return all(each is None or _can_be_a_step(each) for each in epochs)
 
     def _counter(self, row: dict[str, Any], column: str) -> float | None:
         cell = row.get(column)
@@ -185,6 +185,10 @@ class Columns:
                 f"Line {line} has {cell[:50]!r} among the numbers of {column!r}. Mend or empty that cell."
             )
         return value
+
+
+def _can_be_a_step(number: float) -> bool:
+    return 0 <= number <= MAX_STEP and number == int(number)
 
 
 @lru_cache(MAX_COLUMNS)

@@ -51,7 +51,7 @@ def summarize_array(
         bounds = histogram_range(low, high, wanted.bins)
         inner = bin_edges(*bounds, wanted.bins)[1:-1] if wanted.bins else None
         below = np.zeros(max(wanted.bins - 1, 0), np.int64)
-        zeros, limits = implicit_zeros, None
+        zeros = implicit_zeros
         for block in blocks():
             if nonfinite:
                 block = block[np.isfinite(block)]
@@ -60,8 +60,7 @@ def summarize_array(
             if wanted.moments:
                 sums.add(block)
             if inner is not None:
-                limits = _as_limits(inner, block) if limits is None else limits
-                below += _count_below(block, limits)
+                below += _count_below(block, inner)
 
     histogram = None
     if inner is not None:
@@ -126,15 +125,11 @@ def _summed(subscripts: str, *rows: Block) -> float:
     return float(np.einsum(subscripts, *rows).sum(dtype=np.float64))
 
 
-def _as_limits(edges: Floats, block: Block) -> Block:
-    """In the block's type, such that a value is below one exactly if it is below the edge."""
+def _count_below(block: Block, edges: Floats) -> Integers:
+    """How many values lie below each edge, exactly as a float64 comparison would say."""
     limits = edges.astype(block.dtype)
     np.nextafter(limits, np.inf, out=limits, where=limits < edges)
-    return limits
-
-
-def _count_below(block: Block, limits: Block) -> Integers:
-    if block.size < _SORT_UNDER_ELEMENTS or len(limits) > _SORT_OVER_EDGES:
+    if block.size < _SORT_UNDER_ELEMENTS or len(edges) > _SORT_OVER_EDGES:
         return np.sort(block).searchsorted(limits)
     first, last = limits.searchsorted([block.min(), block.max()], "right")
     below, flags = np.full(len(limits), block.size), np.empty(block.size, bool)
