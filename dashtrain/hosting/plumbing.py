@@ -59,6 +59,11 @@ def install(
             response.cache_control.max_age = response.cache_control.max_age or _BUNDLE_SECONDS
         elif "Cache-Control" not in response.headers:
             response.cache_control.no_store = True
+        if "X-ProxyContextPath" in request.headers and (response.location or "").startswith("/"):
+            # Jupyter's proxy would put the prefix before it once more, but leaves a relative address alone.
+            response.location = (
+                "../" * (settings.url_prefix + request.path).count("/") + response.location[1:]
+            )
         _compress(response, bundles if is_bundle else None)
         if settings.logs_requests:
             _log(response, settings)

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import socket
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,10 @@ class Server:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.address = f"http://{host}:{listener.getsockname()[1]}{settings.url_prefix}"
         self._app = app
+        self._is_stopping = False
+        self._lock = (
+            threading.Lock()
+        )  # Keeps `stop` from waking the loop through a pipe that is being closed.
         # A first visit asks for a dozen bundles at once. That some of them wait is no news.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         self._server: Any = create_server(
@@ -42,17 +47,31 @@ class Server:
         )
 
     def run(self) -> None:
-        """Until Ctrl-C or `SystemExit`. Requests under way are answered first."""
+        """Until `stop`, Ctrl-C or `SystemExit`. Requests under way are answered first."""
+        sockets, workers = self._server._map, self._server.task_dispatcher
         try:
-            self._server.run()
+            with suppress(KeyboardInterrupt, SystemExit):
+                while not self._is_stopping:
+                    wasyncore.loop(1, use_poll=True, map=sockets, count=1)
         finally:
-            self._server.task_dispatcher.shutdown()
+            workers.shutdown()
+            with self._lock:
+                self._is_stopping = True
+                # A worker may write to the pipe until it ends. A closed pipe's number may be that of any file
+                # of this process, so it stays open for a worker that is stuck.
+                if workers.threads:
+                    self._server.trigger.del_channel()
+                    wasyncore.dispatcher.close(self._server)
+                wasyncore.close_all(sockets)
             self._app._ingest.close()
             self._app._keys.close()
 
     def stop(self) -> None:
         """From another thread."""
-        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._server._map))
+        with self._lock:
+            if not self._is_stopping:
+                self._is_stopping = True
+                self._server.pull_trigger()
 
 
 def _allow_open_files(count: int) -> None:

@@ -1,6 +1,7 @@
 """What a new user comes to do."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -270,6 +271,8 @@ def test_show_works_inline_in_a_real_kernel(dash_br, tmp_path, hub):
             browser.script("document.body.innerHTML = arguments[0]", frame)
             browser.driver.switch_to.frame(0)
             eventually(lambda: browser.curve("loss") == [2, 1])
+            path = browser.script("return location.pathname")
+            assert re.fullmatch(rf"{hub}proxy/\d+/train/overview" if hub else "/train/overview", path)
             assert kernel.execute_interactive("first.stop()", timeout=60)["content"]["status"] == "ok"
         finally:
             kernel.stop_channels()
