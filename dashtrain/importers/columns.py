@@ -27,7 +27,7 @@ _HELD_OUT = re.compile(r"val|eval|test|dev", re.IGNORECASE)
 
 
 class Columns:
-    """What first readings of all rows show. The rows must then be asked about once each, and in order."""
+    """What first readings of all rows show. After `rewind`, each row is asked about once, and in order."""
 
     def __init__(self, text: Text, source: Source) -> None:
         self._text = text
@@ -68,8 +68,7 @@ class Columns:
             and order.rises(self._marks(self._runs))
         ):
             self._step = self._epoch
-        self._onward: dict[str | None, order.Onward] = defaultdict(order.Onward)
-        self._rows: Counter[object] = Counter()
+        self.rewind()
 
         self._special = {self._step, self._name, self._split, *self._whose, *self._runs}
         for name in self._numeric.keys() - self._special - {self._time}:
@@ -77,6 +76,10 @@ class Columns:
                 source.notes[f"column without numbers was left out: {name[:100]}"] = 1
         if self._goes_on:
             source.notes["column of steps starts again with each epoch, and was made to go on"] = 1
+
+    def rewind(self) -> None:
+        self._onward: dict[str | None, order.Onward] = defaultdict(order.Onward)
+        self._rows: Counter[object] = Counter()
 
     def whose(self, row: dict[str, Any]) -> tuple[str | None, str | None, str]:
         """What tells the row's session from others in the file, its name if it has one, and its worker."""

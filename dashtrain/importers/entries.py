@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -41,6 +41,7 @@ class Value(NamedTuple):
 
 
 Entry: TypeAlias = tuple[Origin, Value | Record]
+Reading: TypeAlias = Callable[[], Iterator[Entry]]  # Each call reads the file from its start.
 
 
 @dataclass

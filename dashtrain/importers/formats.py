@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from dashtrain.errors import ArgumentError, NotALog, Unreadable
 from dashtrain.importers.dl4j.files import MAPDB_ADVICE, read_stats_file
-from dashtrain.importers.entries import Entry, Source
+from dashtrain.importers.entries import Reading, Source
 from dashtrain.importers.events import is_event_file, read_events
-from dashtrain.importers.rows import is_in_checkpoint, read_rows
+from dashtrain.importers.rows import is_in_checkpoint, open_rows
 from dashtrain.names import natural_key
 
 _NAMED_LIKE_A_LOG = re.compile(
@@ -36,7 +37,7 @@ def find_files(paths: Iterable[Path], decimal: str | None) -> list[Source]:
     return sorted(found.values(), key=lambda each: not is_in_checkpoint(each.path))
 
 
-def read_entries(source: Source) -> Iterator[Entry]:
+def open_log(source: Source) -> Reading:
     """Raises `NotALog` for a file that may well lie among logs, and else `Unreadable`."""
     with source.path.open("rb") as file:
         head = file.read(256)
@@ -48,5 +49,5 @@ def read_entries(source: Source) -> Iterator[Entry]:
     if head.startswith((b"J\x01", b"J\x02")):
         raise Unreadable(MAPDB_ADVICE)
     if head.startswith(b"SQLite format 3\0"):
-        return read_stats_file(source)
-    return read_events(source) if is_event_file(head) else read_rows(source)
+        return partial(read_stats_file, source)
+    return partial(read_events, source) if is_event_file(head) else open_rows(source)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from dashtrain.diagnosis.examination import Examination
 from dashtrain.errors import BatchRefused, NotFound, Unreadable
 from dashtrain.importers.entries import Entry, Source, Value
-from dashtrain.importers.formats import read_entries
+from dashtrain.importers.formats import open_log
 from dashtrain.names import storable
 from dashtrain.records import MAX_STEP, Batch, Facts, Origin, Points, Record, Report
 from dashtrain.store.catalog import Catalog
@@ -53,8 +53,8 @@ class Importer:
         """If the file begins with what was imported from it before, only the rest is written."""
         key, outcomes = _hashed(os.fsencode(source.path)), dict[str, Outcome]()
         try:
-            changed = source.path.stat().st_mtime
-            for batch in _batches(self._surveyed(source, key, outcomes), changed):
+            changed, read = source.path.stat().st_mtime, open_log(source)
+            for batch in _batches(self._surveyed(read(), source, key, outcomes), changed):
                 check_batch(batch)
                 on_progress(source.done / 2)
             new = {
@@ -65,7 +65,7 @@ class Importer:
             for each in new.values():
                 _choose_attempt(each, source, key)
             notes = source.notes.copy()
-            for batch in _batches(_unknown(source, new), changed) if new else ():
+            for batch in _batches(_unknown(read(), new), changed) if new else ():
                 self._send(new[batch.origin.writer], batch.records, changed)
                 on_progress(0.5 + source.done / 2)
             source.notes = notes
@@ -82,8 +82,10 @@ class Importer:
                     Examination(each.origin).look(self._writer.open(), is_last=True)
         return list(outcomes.values())
 
-    def _surveyed(self, source: Source, key: str, outcomes: dict[str, Outcome]) -> Iterator[Entry]:
-        for origin, item in read_entries(source):
+    def _surveyed(
+        self, entries: Iterator[Entry], source: Source, key: str, outcomes: dict[str, Outcome]
+    ) -> Iterator[Entry]:
+        for origin, item in entries:
             if (own := outcomes.get(origin.writer)) is None:
                 own = outcomes[origin.writer] = Outcome(origin, self._sources_of(origin))
             if _counts(item):
@@ -146,10 +148,10 @@ def _choose_attempt(outcome: Outcome, source: Source, key: str) -> None:
     outcome.origin = replace(outcome.origin, writer=writer, start_step=start or outcome.origin.start_step)
 
 
-def _unknown(source: Source, outcomes: dict[str, Outcome]) -> Iterator[Entry]:
+def _unknown(entries: Iterator[Entry], outcomes: dict[str, Outcome]) -> Iterator[Entry]:
     """No further than the first reading went: the file may have grown since."""
     seen = dict.fromkeys(outcomes, 0)
-    for origin, item in read_entries(source):
+    for origin, item in entries:
         if own := outcomes.get(origin.writer):
             seen[origin.writer] += _counts(item)
             if isinstance(item, Facts) or own.known < seen[origin.writer] <= own.count:

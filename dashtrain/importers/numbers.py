@@ -10,6 +10,8 @@ _SPELLINGS = str.maketrans({"−": "-", "∞": "inf"} | dict.fromkeys(" \u00a0\u
 _NUMBER = re.compile(
     r"[+-]?(nan|inf|infinity|(?P<digits>[0-9.,]*[0-9][0-9.,]*)(e[+-]?[0-9]+)?)%?", re.IGNORECASE
 )
+# As programs write them. Never with three decimals, where the point could separate thousands.
+_USUAL = re.compile(r"-?[0-9]+(?P<point>\.(?![0-9]{3}$)[0-9]+)?(e[+-]?[0-9]+)?")
 _GROUPED = {mark: re.compile(rf"[1-9][0-9]{{0,2}}(\{mark}[0-9]{{2,3}})*\{mark}[0-9]{{3}}") for mark in ".,"}
 _OTHER = {".": ",", ",": "."}
 
@@ -25,6 +27,8 @@ def looks_numeric(cell: str) -> bool:
 
 def decimal_mark(cell: str) -> str | None:
     """The one that this number must have. With `?` before it, one that could also separate thousands."""
+    if usual := _USUAL.fullmatch(cell):
+        return "." if usual["point"] else None
     found = _NUMBER.fullmatch(_plain(cell))
     marks = [each for each in (found and found["digits"]) or "" if each in ".,"]
     if not found or not marks or not looks_numeric(cell):
@@ -38,6 +42,8 @@ def decimal_mark(cell: str) -> str | None:
 
 def parse(cell: str, mark: str) -> float | None:
     """None if it is no number with this decimal mark."""
+    if (usual := _USUAL.fullmatch(cell)) and (mark == "." or not usual["point"]):
+        return float(cell)
     if (found := _NUMBER.fullmatch(text := _plain(cell))) is None:
         return None
     whole, _, fraction = (found["digits"] or "").partition(mark)

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from dashtrain.importers.columns import Columns
-from dashtrain.importers.entries import Entry, Source
+from dashtrain.importers.entries import Entry, Reading, Source
 from dashtrain.importers.texts import Text
 from dashtrain.records import Facts
 
@@ -15,9 +15,15 @@ def is_in_checkpoint(file: Path) -> bool:
     return bool(re.fullmatch(r"checkpoint-\d+", file.parent.name))
 
 
-def read_rows(source: Source) -> Iterator[Entry]:
-    text = Text(source)
-    columns, place, source.is_whole = Columns(text, source), source.path, True
+def open_rows(source: Source) -> Reading:
+    """The columns are made out once, so every reading takes them alike, even if the file grows."""
+    text, source.is_whole = Text(source), True
+    return partial(_entries, source, text, Columns(text, source))
+
+
+def _entries(source: Source, text: Text, columns: Columns) -> Iterator[Entry]:
+    columns.rewind()
+    place = source.path
     if text.about:  # Each of a Trainer's checkpoints holds the same job's history up to its step.
         place = source.path.parents[is_in_checkpoint(source.path)]
     origin = lru_cache(4096)(lambda part, name, worker: source.origin(place, part, name, worker))

@@ -9,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 import dashtrain
 from dashtrain.errors import Unreadable
 from dashtrain.importers.entries import Source
-from dashtrain.importers.formats import read_entries
+from dashtrain.importers.formats import open_log
 from tests.helpers import one, rows, run_script
 from tests.viewer import Viewer
 
@@ -119,7 +119,7 @@ def test_damaged_events_with_good_checksums_are_read_or_refused(events):
             for each in (found[0], bytes(record)):
                 RecordWriter(file).write(each)
         try:
-            list(read_entries(Source(events)))
+            list(open_log(Source(events))())
         except Unreadable:
             refused += 1
     assert 0 < refused < 300

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 
 import dashtrain
 from dashtrain.cli import main
+from dashtrain.importers import importing, numbers
 from tests.helpers import rows
 from tests.hosted import record_varied
 
@@ -220,6 +222,38 @@ def test_an_import_goes_to_a_server_too(tmp_path, imported, hosted):
     for _ in range(2):
         imported(saved(tmp_path, CLEAN), "--store", hosted.url)
     assert len(dashtrain.read(hosted.url).scalars(f"{tmp_path.name}/log")["step"]) == len(WANTED)
+
+
+def test_a_table_that_grows_between_its_two_readings_loses_nothing(tmp_path, imported, monkeypatch):
+    """With the new rows it would be taken for two runs, neither of which the first reading knew."""
+    path, choose = saved(tmp_path, "step,seed,loss\n0,1,2.5\n1,1,1.5\n"), importing._choose_attempt
+
+    def grow(*arguments):
+        path.write_text(path.read_text() + "0,2,3.5\n")
+        choose(*arguments)
+
+    monkeypatch.setattr(importing, "_choose_attempt", grow)
+    imported(path)
+    assert scalars(name="loss") == {("loss", 0): 2.5, ("loss", 1): 1.5}
+
+
+def test_the_short_way_for_usual_numbers_agrees_with_the_long_one(monkeypatch):
+    random = np.random.default_rng(0)
+    cells = [
+        "".join(random.choice(list("0123456789" * 2 + "...,e-+"), random.integers(1, 9))) for _ in range(5000)
+    ]
+    cells += ["1.234", "0.125", "-12.345", "1.234e5", "1.234\n", "1e999", "-0"]
+
+    def read():
+        return [
+            repr((numbers.decimal_mark(cell), numbers.parse(cell, "."), numbers.parse(cell, ",")))
+            for cell in cells
+        ]
+
+    short = read()
+    assert sum(bool(numbers._USUAL.fullmatch(cell)) for cell in cells) > 1000
+    monkeypatch.setattr(numbers, "_USUAL", re.compile("(?!)"))
+    assert short == read()
 
 
 def test_memory_does_not_follow_the_files_size(tmp_path, imported, monkeypatch):
