@@ -39,6 +39,12 @@ def clock(subject: Subject) -> Clock | None:
     return Clock(steps, seconds - min(subject.session.row.started, seconds[0]))
 
 
+def axis_notices(view: View, axis: StepAxis) -> list[Any]:
+    if view.x_axis == "step" or axis.clock:
+        return []
+    return [widgets.notice("info", _("The charts show steps: a session has too few times for a time axis."))]
+
+
 def plain_axis(subject: Subject, about: str, last_step: int | None) -> StepAxis:
     return StepAxis(
         about, last_step, subject.view.zoom, smoothing=subject.view.smoothing, clock=clock(subject)

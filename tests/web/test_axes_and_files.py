@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import dashtrain
 from dashtrain.cli import main
+from dashtrain.web.picks import key_of
 from tests.helpers import record_layers, record_seeds, rows
 from tests.hosted import record_varied
 from tests.training import train, watched
@@ -20,7 +21,8 @@ def test_the_x_axis_follows_time_in_the_viewers_zone(client, view):
     with dashtrain.init(time_source=lambda: NOON - 60) as session:
         for step, minutes in enumerate([0, 1, 2, 50, 51]):
             session.log(loss=float("nan") if step == 3 else 1, time=NOON + 60 * minutes)
-    line, mark = view("overview", "?x=relative").figure("loss")["data"]
+    line, mark = (overview := view("overview", "?x=relative")).figure("loss")["data"]
+    assert "too few times" not in overview.text("notices")
     assert line["x"] == pytest.approx([60, 120, 180, 3060, 3120], abs=1)
     assert (mark["x"].tolist(), mark["customdata"].tolist()) == ([line["x"][3]], [3])
     client.set_cookie("dashtrain_zone", "Asia%2FKolkata")
@@ -31,11 +33,14 @@ def test_the_x_axis_follows_time_in_the_viewers_zone(client, view):
     assert view("overview", "?x=wall").figure("loss")["layout"]["xaxis"]["ticktext"]
 
 
-def test_a_log_without_times_stays_on_steps(view):
+def test_a_log_without_times_stays_on_steps_and_says_so(view):
     with dashtrain.init() as session:
         for _ in range(3):
             session.log(loss=1, time=NOON)
-    assert view("overview", "?x=wall").figure("loss")["data"][0]["x"].tolist() == [0, 1, 2]
+    assert (overview := view("overview", "?x=wall")).figure("loss")["data"][0]["x"].tolist() == [0, 1, 2]
+    assert "too few times" in overview.text("notices")
+    assert "too few times" in view("compare", f"?x=wall&pick={key_of(session.id)}").text("compare-members")
+    assert "too few times" not in view("overview").text("notices")
 
 
 @pytest.mark.parametrize(

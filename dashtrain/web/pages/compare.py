@@ -60,7 +60,7 @@ def _render(subject: Subject) -> Parts:
         with ExitStack() as stack:
             opened = [stack.enter_context(context.catalog.open(row.id)) for row in chosen]
             comparison = _Comparison([Subject(context, view, each, each.worker()) for each in opened])
-            parts = comparison.parts([*notices, choose])
+            parts = comparison.parts(notices, choose)
     return {(name, "children"): children for name, children in parts.items()}
 
 
@@ -86,7 +86,7 @@ class _Comparison:
         if not all(self._clocks):
             self._clocks, self._axis = [None] * len(subjects), replace(self._axis, clock=None)
 
-    def parts(self, actions: list[Any]) -> dict[str, list[Any]]:
+    def parts(self, notices: list[Any], choose: Any) -> dict[str, list[Any]]:
         names = {name for each in self._subjects for name in each.scalars}
         losses = {each.loss for each in self._subjects}
         names -= losses if len(losses) == 1 else set()
@@ -104,8 +104,9 @@ class _Comparison:
             widgets.key(self._colours[label], label if len(members) == 1 else f"{label} (n = {len(members)})")
             for label, members in self._groups.items()
         ]
+        controls = [*notices, *cards.axis_notices(self._view, self._axis), self._switch, choose]
         return {
-            "compare-members": [*legend, html.Div([self._switch, *actions], className="controls")],
+            "compare-members": [*legend, html.Div(controls, className="controls")],
             "compare-loss": self._overlay(None, guides()["overlay"]),
             "compare-config": self._differences(),
             "compare-layers": self._layers() if len(self._subjects) > 1 else [],

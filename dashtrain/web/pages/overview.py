@@ -64,7 +64,7 @@ def _render(subject: Subject) -> Parts:
         return {"scalars": _scalars(subject, axis)}
 
     parts: dict[str, Any] = {
-        "notices": _notices(subject),
+        "notices": _notices(subject) + cards.axis_notices(subject.view, axis),
         "loss": _loss(subject, axis),
         **subject.of_reports("layers", axis, lambda: _layer_cards(subject, axis)),
         "model-table": widgets.card(_("Model"), widgets.table(_model_rows(performance.model))),
