@@ -110,8 +110,7 @@ class Recorder:
         seconds = time.time() + self.now.offset if at is None else as_time(at)
         if numbers := self._scalars.read(values):
             place = self.clock.place(numbers, explicit)
-            for name, number in numbers.items():
-                self.writer.put_value((name, place, seconds, number, explicit is None))
+            self.writer.put_values(numbers, place, seconds, explicit is None)
             if type(loss := numbers.get("loss")) is float and not self._losses:
                 self._see_loss(place, loss)
             elif loss is not None:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from dashtrain.kernels import Later
 from dashtrain.recording.clocks import WallClock
@@ -20,13 +20,13 @@ from dashtrain.transport.client import ServerWriter
 COMMIT_SECONDS, SERVER_COMMIT_SECONDS = 0.4, 0.9
 HEARTBEAT_SECONDS = 2.0
 WAIT_SECONDS = 30.0  # The longest that `flush` and `finish` wait.
-MAX_QUEUED = 1_000_000  # In values, of about 160 bytes each.
+MAX_QUEUED = 1_000_000  # In values, of at most 160 bytes each.
 _BATCH_SIZE = 50_000
 _LONGEST_PERIOD_SECONDS = 6.0  # Well within the time after which a worker counts as lost.
 _MAX_GUESTS = 100_000
 
-# A name, a step, a time, a number, and whether it is averaged with the step's other values of that name.
-Value: TypeAlias = tuple[str, int, float, float | Later[float], bool]
+# One call's names, then its numbers, its step, its time and `averaged`. A dict would double its size.
+_Logged: TypeAlias = tuple[Any, ...]
 _Deferred: TypeAlias = tuple[Later[Record | None], int]  # With its size, in values.
 
 
@@ -56,10 +56,11 @@ class Writer:
         self.clock, self._probe, self._timeline, self._completed_step = sources
         self._examiner = examiner
         self._faults = faults
-        self._values: deque[Value] = deque()
+        self._logged: deque[_Logged] = deque()
         self._deferred: deque[_Deferred] = deque()
         self._guests: deque[tuple[Origin, int, Later[Record]]] = deque()
         self._deferred_in = self._deferred_out = 0  # Each has one thread that writes it.
+        self._values_in = self._values_out = 0
         # Safe to use from a finalizer, which may run while its thread holds any other lock.
         self._requests: queue.SimpleQueue[queue.SimpleQueue[bool] | Status] = queue.SimpleQueue()
         self._means: dict[str, tuple[int, float, int]] = {}
@@ -73,13 +74,18 @@ class Writer:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def put_value(self, value: Value) -> None:
-        queued = len(self._values)
+    def put_values(
+        self, numbers: dict[str, float | Later[float]], step: int, at: float, averaged: bool
+    ) -> None:
+        """If `averaged`, each is averaged with the step's other values of its name."""
+        count = len(numbers)
+        queued = self._values_in - self._values_out
         if queued >= MAX_QUEUED:
-            self._overflow()
+            self._overflow(count)
             return
-        self._values.append(value)
-        if queued > MAX_QUEUED // 2 and not queued % 256:
+        self._values_in += count
+        self._logged.append((*numbers, *numbers.values(), step, at, averaged))
+        if queued > MAX_QUEUED // 2 and queued % 256 < count:
             # Only a loop that does nothing but log gets here. It holds the interpreter that the writer needs.
             time.sleep(0.001)
 
@@ -111,9 +117,9 @@ class Writer:
     def join(self, timeout: float = WAIT_SECONDS) -> None:
         self._thread.join(timeout)
 
-    def _overflow(self) -> None:
+    def _overflow(self, count: int = 1) -> None:
         message = "records come faster than they can be stored, so some are lost. Log less often."
-        self._faults.warn("queue", message, dropped=1)
+        self._faults.warn("queue", message, dropped=count)
 
     def _run(self) -> None:
         request: queue.SimpleQueue[bool] | Status | None = None
@@ -156,12 +162,12 @@ class Writer:
                 self._sequence += 1
                 batch = Batch(guest, self._sequence, [record()], "finished", step)
                 self.delivery.send(batch, is_heartbeat=False)
-        values, deferred = len(self._values), len(self._deferred)
+        calls, deferred = len(self._logged), len(self._deferred)
         while True:
             records, deferred = self._take_deferred(deferred)
-            records += self._take_values(min(values, _BATCH_SIZE))
-            values = max(values - _BATCH_SIZE, 0)
-            if not (values or deferred):
+            points, calls = self._take_logged(calls)
+            records += points
+            if not (calls or deferred):
                 break
             self._send(records, "running", None, urgent)
         self._send(records + self._sample(status, urgent), status, last_step, urgent)
@@ -203,29 +209,34 @@ class Writer:
                     records.append(record)
         return records, count
 
-    def _take_values(self, count: int) -> list[Record]:
+    def _take_logged(self, count: int) -> tuple[list[Record], int]:
+        """Up to a batch's worth of values, and how many of `count` calls remain."""
         series: dict[str, Points] = {}
-        means = self._means
-        for _ in range(count):
-            name, step, at, value, averaged = self._values.popleft()
-            if callable(value):
-                try:
-                    value = value()
-                except Exception as error:
-                    self._faults.failed(f"reading {name!r} from its device", error)
-                    continue
-            # The running mean is written each time, so a slow step shows before it ends.
-            mean = means.get(name)
-            if mean and mean[0] == step and averaged:
-                means[name] = mean = step, mean[1] + value, mean[2] + 1
-                value = mean[1] / mean[2]
-            elif averaged or (mean and mean[0] == step):
-                means[name] = step, value, 1
-            points = series.get(name) or series.setdefault(name, Points("scalar", name))
-            if points.steps and points.steps[-1] == step:
-                points.times[-1], points.values[-1] = at, value
-            else:
-                points.steps.append(step)
-                points.times.append(at)
-                points.values.append(value)
-        return list(series.values())
+        means, limit = self._means, self._values_out + _BATCH_SIZE
+        while count and self._values_out < limit:
+            logged = self._logged.popleft()
+            size, (step, at, averaged) = (len(logged) - 3) // 2, logged[-3:]
+            self._values_out, count = self._values_out + size, count - 1
+            for index in range(size):
+                name, value = logged[index], logged[size + index]
+                if callable(value):
+                    try:
+                        value = value()
+                    except Exception as error:
+                        self._faults.failed(f"reading {name!r} from its device", error)
+                        continue
+                # The running mean is written each time, so a slow step shows before it ends.
+                mean = means.get(name)
+                if mean and mean[0] == step and averaged:
+                    means[name] = mean = step, mean[1] + value, mean[2] + 1
+                    value = mean[1] / mean[2]
+                elif averaged or (mean and mean[0] == step):
+                    means[name] = step, value, 1
+                points = series.get(name) or series.setdefault(name, Points("scalar", name))
+                if points.steps and points.steps[-1] == step:
+                    points.times[-1], points.values[-1] = at, value
+                else:
+                    points.steps.append(step)
+                    points.times.append(at)
+                    points.values.append(value)
+        return list(series.values()), count

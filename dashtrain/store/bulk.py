@@ -15,14 +15,18 @@ _MAX_ROWS = 2048
 
 def execute_rows(connection: Connection, sql: str, rows: Sequence[Sequence[object]]) -> None:
     """Run `sql`, whose `{rows}` stands for a VALUES list, until every row is used."""
-    if not rows:
-        return
-    row = f"({','.join('?' * len(rows[0]))})"
-    most = min(_MAX_ROWS, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
+    if rows:
+        execute_cells(connection, sql, list(chain.from_iterable(rows)), len(rows[0]))
+
+
+def execute_cells(connection: Connection, sql: str, cells: Sequence[object], width: int) -> None:
+    """The same for rows that lie end to end, which spares a tuple for each."""
+    row = f"({','.join('?' * width)})"
+    most = min(_MAX_ROWS, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width)
     start = 0
-    while start < len(rows):
+    while start < len(cells):
         # Powers of two, so that a few prepared statements serve every batch.
-        count = 1 << (min(most, len(rows) - start).bit_length() - 1)
-        values = tuple(chain.from_iterable(rows[start : start + count]))
+        count = 1 << (min(most, (len(cells) - start) // width).bit_length() - 1)
+        values = cells[start : start + count * width]
         connection.execute(sql.format(rows="VALUES " + ",".join([row] * count)), values)
-        start += count
+        start += len(values)

@@ -1,12 +1,12 @@
 """Writing the points of scalar and system series."""
 
 import json
-from itertools import repeat
+from itertools import chain, repeat
 
 from dashtrain.records import Points
 from dashtrain.store import buckets
 from dashtrain.store.attempts import Attempt
-from dashtrain.store.bulk import execute_rows
+from dashtrain.store.bulk import execute_cells, execute_rows
 from dashtrain.store.connection import Connection
 
 Row = tuple[int, int, int, int, float]
@@ -30,21 +30,26 @@ def append_points(connection: Connection, attempt: Attempt, records: list[Points
     ).fetchone()
     known = {(family, name): buckets.Series(*state) for family, name, *state in json.loads(listing)}
 
-    rows: list[Row] = []
+    cells: list[float] = []
+    times: list[float] = []
+    micros: list[int] = []
     written: dict[buckets.Series, list[int]] = {}
     for record in records:
         series = known[record.family, record.name]
-        micros = [round(time * 1e6) - attempt.epoch for time in record.times]
-        new = list(zip(repeat(series.id), record.steps, repeat(attempt.number), micros, record.values))
-        if not attempt.latest and record.family != "system":
-            new = _set_aside_superseded(connection, attempt, new)
-        rows += new
+        if record.times != times:  # Values that were logged together share theirs.
+            times, micros = record.times, [round(time * 1e6) - attempt.epoch for time in record.times]
+        new = zip(repeat(series.id), record.steps, repeat(attempt.number), micros, record.values)
+        is_current = attempt.latest or record.family == "system"
+        cells += chain.from_iterable(
+            new if is_current else _set_aside_superseded(connection, attempt, list(new))
+        )
         written.setdefault(series, []).extend(record.steps)
-    execute_rows(
+    execute_cells(
         connection,
         """INSERT INTO _points {rows} ON CONFLICT (series, step)
            DO UPDATE SET attempt = excluded.attempt, micros = excluded.micros, value = excluded.value""",
-        rows,
+        cells,
+        width=5,
     )
     buckets.refresh(connection, written)
 

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -15,7 +16,7 @@ from dashtrain.cli import main
 from dashtrain.errors import DashtrainWarning
 from dashtrain.recording import delivery, spool, writer
 from dashtrain.store import writing
-from tests.helpers import eventually, finished, logged, report_noise, run_script, start_script
+from tests.helpers import eventually, finished, logged, report_noise, rows, run_script, start_script
 
 
 @contextmanager
@@ -175,8 +176,21 @@ def test_a_full_queue_drops_and_counts(monkeypatch):
     session = dashtrain.init()
     monkeypatch.setattr(writer, "MAX_QUEUED", 100)
     with one_warning("faster than they can be stored"):
-        log_range(session, 0, 3000)
-    assert len(logged(session)) + finished(session).workers(session.id)["dropped"][0] == 3000
+        for step in range(3000):
+            session.log(loss=1.0, rate=step)
+    stored = len(logged(session)) + len(logged(session, "rate"))
+    assert stored + finished(session).workers(session.id)["dropped"][0] == 6000
+
+
+def test_calls_of_any_width_come_through_small_batches_whole(monkeypatch):
+    monkeypatch.setattr(writer, "_BATCH_SIZE", 7)
+    random, session, wanted = np.random.default_rng(0), dashtrain.init(), {}
+    for call in range(300):
+        values = {str(name): random.random() for name in random.choice(12, random.integers(1, 12))}
+        session.log(values, step=(step := int(random.integers(100))), time=1e9 + call)
+        wanted |= {(name, step): (value, 1e9 + call) for name, value in values.items()}
+    found = rows(finished(session).scalars(session.id))
+    assert {(row["name"], row["step"]): (row["value"], row["time"]) for row in found} == wanted
 
 
 def test_a_read_only_folder_does_not_stop_the_job():
