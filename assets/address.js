@@ -35,6 +35,11 @@
     if (language) language.search = new URLSearchParams({ next: `/train/${location.pathname.match(/([^/]+)\/?$/)[1]}${location.search}` });
   });
 
+  // A debounced dcc.Input puts the caret back in a timer. If more keys came first, that jumbles them.
+  document.addEventListener("focusin", ({ target }) => {
+    if (target.matches(".filter input")) target.setSelectionRange = () => {};
+  });
+
   const plotOf = (id) => document.getElementById(JSON.stringify(id, Object.keys(id).sort())).querySelector(".js-plotly-plot");
 
   // A chart over time carries the times of some steps.

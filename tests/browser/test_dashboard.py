@@ -185,3 +185,19 @@ def test_the_dropdowns_keep_their_room_beside_a_zoom_in_a_long_language(browser)
             ...['session', 'worker'].map(id => document.getElementById(id).offsetWidth),
             document.documentElement.scrollWidth - innerWidth]""")
         assert session >= 150 and worker >= 55 and beyond <= 0
+
+
+def test_keys_that_pile_up_on_a_busy_page_keep_their_order(browser):
+    record_scalars(loss=[1.0] * 50)
+    browser.open("help")
+    browser.wait_for_text("#chart-options", "Smoothing")
+    browser.click("#chart-menu summary")
+    browser.click("#chart-menu input")
+    # Each key comes before the timers that the one before it has set.
+    browser.script("""const type = text => document.execCommand('insertText', false, text);
+        setTimeout(() => type('0'));
+        type('1');
+        queueMicrotask(() => setTimeout(() => type('-20')));""")
+    typed = "return document.querySelector('#chart-menu input').value"
+    assert eventually(lambda: len(text := browser.script(typed)) == 5 and text) == "10-20"
+    browser.wait_for_text("#zoom", "Steps 10–20")
