@@ -30,9 +30,7 @@ class Server:
         self.address = f"http://{host}:{listener.getsockname()[1]}{settings.url_prefix}"
         self._app = app
         self._is_stopping = False
-        self._lock = (
-            threading.Lock()
-        )  # Keeps `stop` from waking the loop through a pipe that is being closed.
+        self._lock = threading.Lock()  # Keeps `stop` from writing to a pipe that is being closed.
         # A first visit asks for a dozen bundles at once. That some of them wait is no news.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         self._server: Any = create_server(
