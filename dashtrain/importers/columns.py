@@ -68,7 +68,6 @@ class Columns:
             and order.rises(self._marks(self._runs))
         ):
             self._step = self._epoch
-        self.rewind()
 
         self._special = {self._step, self._name, self._split, *self._whose, *self._runs}
         for name in self._numeric.keys() - self._special - {self._time}:

@@ -81,8 +81,8 @@ class _Comparison:
         for at, label in enumerate(configs.settings_of(self._configs, names) if is_grouped else self._names):
             self._groups.setdefault(label, []).append(at)
         self._colours = picks.colours(self._groups)
-        self._clocks = [cards.clock(each) for each in subjects]
         self._axis = cards.plain_axis(self._first, " ".join(row.id for row in rows), None)
+        self._clocks = [self._axis.clock, *map(cards.clock, subjects[1:])]
         if not all(self._clocks):
             self._clocks, self._axis = [None] * len(subjects), replace(self._axis, clock=None)
 
