@@ -9,7 +9,9 @@ from tests.helpers import ROOT
 
 # Their servers refuse a batch with a record that they do not know, and their jobs know only 19 rules.
 FIRST_RELEASES = ("32b9ac4", "86082e5")
-RELEASES = (*FIRST_RELEASES, "fbdebe0")
+# These know neither media, nor the console, nor a scalar's own axis.
+RELEASES_BEFORE_MEDIA = (*FIRST_RELEASES, "fbdebe0")
+RELEASES = (*RELEASES_BEFORE_MEDIA, "ff0bfd1")
 
 
 def unpack_release(commit, folder):

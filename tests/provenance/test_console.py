@@ -17,7 +17,7 @@ from dashtrain.recording.provenance import console
 from dashtrain.startup import transcript
 from dashtrain.startup.transcript import Transcript
 from tests.helpers import finished, rows, serving
-from tests.releases import RELEASES, unpack_release
+from tests.releases import RELEASES_BEFORE_MEDIA, unpack_release
 
 
 def show(writes):
@@ -196,7 +196,7 @@ def test_a_spool_holds_no_secret_and_is_delivered_whole(hosted, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", RELEASES[1:])
+@pytest.mark.parametrize("commit", RELEASES_BEFORE_MEDIA[1:])
 def test_a_released_server_gets_all_scalars_and_the_job_says_what_it_lacks(commit, hosted, tmp_path, capsys):
     command = (sys.executable, "-m", "dashtrain", hosted.store)
     with (

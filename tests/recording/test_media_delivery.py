@@ -21,7 +21,7 @@ from dashtrain.store.media import disk
 from tests.helpers import eventually, run_script, serving, start_script
 from tests.hosted import Hosted, forward, mock_server
 from tests.logged_media import Note, one_at_each, read_notes, read_steps
-from tests.releases import RELEASES, unpack_release
+from tests.releases import RELEASES_BEFORE_MEDIA, unpack_release
 
 pytestmark = pytest.mark.slow
 
@@ -339,7 +339,7 @@ def test_sync_spares_the_rest_if_a_proxy_refuses_one_medium(store, server):
     assert_scalars_are_whole(4, server.store)
 
 
-@pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.parametrize("commit", RELEASES_BEFORE_MEDIA)
 def test_a_released_server_gets_all_scalars_and_the_media_after_its_upgrade(
     commit, store, tmp_path, monkeypatch
 ):

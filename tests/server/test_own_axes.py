@@ -13,7 +13,7 @@ from dashtrain.errors import BatchRefused, DashtrainWarning
 from dashtrain.transport.checks import check_batch
 from tests.counted import read_axes, read_last_step, record_learner
 from tests.helpers import serving
-from tests.releases import RELEASES, unpack_release
+from tests.releases import RELEASES_BEFORE_MEDIA, unpack_release
 
 AXES = {
     "epoch": ("step", "step"),
@@ -60,7 +60,7 @@ def test_a_spool_a_backup_and_an_export_keep_the_axes(hosted, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", [RELEASES[0], RELEASES[-1]])
+@pytest.mark.parametrize("commit", [RELEASES_BEFORE_MEDIA[0], RELEASES_BEFORE_MEDIA[-1]])
 def test_a_released_server_stores_every_value_and_the_job_warns(commit, hosted, tmp_path):
     release = unpack_release(commit, tmp_path)
     with (

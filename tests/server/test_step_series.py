@@ -13,7 +13,7 @@ from dashtrain.cli import main
 from dashtrain.errors import ArgumentError
 from dashtrain.recording.step_series import StepSeries
 from tests.helpers import serving
-from tests.releases import RELEASES, unpack_release
+from tests.releases import RELEASES_BEFORE_MEDIA, unpack_release
 
 NORMS = [2.0, math.inf, math.nan, 0.0, 1e200]
 STORED_NORMS = pytest.approx([2.0, math.inf, math.nan, 0.0, math.inf], nan_ok=True)
@@ -52,7 +52,7 @@ def test_a_server_gets_the_norms_from_a_job_and_from_a_sync(syncs, store, hosted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.parametrize("commit", RELEASES_BEFORE_MEDIA)
 def test_a_released_server_refuses_nothing(commit, hosted, tmp_path):
     with serving(sys.executable, "-m", "dashtrain", hosted.store, **unpack_release(commit, tmp_path)) as (
         url,

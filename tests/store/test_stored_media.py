@@ -18,7 +18,7 @@ from dashtrain.store.schema import MEDIA_ROW_BYTES
 from dashtrain.store.writer import StoreWriter
 from tests.helpers import rows, run_script
 from tests.logged_media import Note, one_at_each, read_notes
-from tests.releases import RELEASES, unpack_release
+from tests.releases import RELEASES_BEFORE_MEDIA, unpack_release
 
 
 def origin(session="s", attempt=0, start_step=0):
@@ -175,7 +175,7 @@ RESUME_AND_PRUNE = """
 @pytest.mark.slow
 def test_a_store_of_the_last_release_gets_the_tables_from_a_job_and_not_from_a_reader(store, tmp_path):
     script = "import dashtrain; dashtrain.init(id='s').log(loss=1.0)"
-    run_script(script, **unpack_release(RELEASES[-1], tmp_path))
+    run_script(script, **unpack_release(RELEASES_BEFORE_MEDIA[-1], tmp_path))
     before = store.read_bytes()
     version = select(store, "PRAGMA user_version")
     assert read_notes() == {}
@@ -187,7 +187,7 @@ def test_a_store_of_the_last_release_gets_the_tables_from_a_job_and_not_from_a_r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.parametrize("commit", RELEASES_BEFORE_MEDIA)
 def test_a_release_can_resume_and_prune_sessions_that_have_media(commit, store, tmp_path):
     for name in ("s", "pruned"):
         with dashtrain.init(id=name) as session:
