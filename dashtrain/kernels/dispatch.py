@@ -10,6 +10,7 @@ import numpy as np
 from dashtrain.errors import Unmeasurable
 from dashtrain.kernels import numba_kernel, numpy_kernel
 from dashtrain.kernels.arrays import Later, flat_view, is_torch, pieces
+from dashtrain.kernels.loading import Backend
 from dashtrain.kernels.numpy_kernel import Block, as_block
 from dashtrain.kernels.samples import Sample
 from dashtrain.kernels.summary import Summary, Wanted
@@ -84,6 +85,15 @@ def prepare(parameters: Sequence[Any]) -> None:
     numba_kernel.NUMBA.get(_EXPECTED_REPORTS * host_elements)
     for device in {tensor.device for tensor in parameters if tensor.device.type == TRITON_DEVICE}:
         backend_for(device).get()
+
+
+def fast_backend(device: Any = None) -> Backend | None:
+    """Return the optional back end of a torch device, or None if it has none. The default is the host."""
+    if device is None or device.type == "cpu":
+        return numba_kernel.NUMBA
+    from dashtrain.kernels.triton_kernel import backend_for
+
+    return backend_for(device) if device.type == TRITON_DEVICE else None
 
 
 def numeric_array(value: Any) -> Any:

@@ -4,7 +4,8 @@ import atexit
 import importlib.util
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dashtrain.errors import is_strict, log_caught, warn
@@ -23,7 +24,7 @@ class Backend:
         # The loader holds this lock while it runs the package's code. A fork at that time would leave the
         # child with locks that nobody releases, and an exit could crash, so both wait for the lock.
         self.busy = threading.Lock()
-        self._package = package
+        self.package = package
         self._load = load
         self._elements_until_load = min_elements
         self._loaded: Any = None
@@ -43,7 +44,7 @@ class Backend:
         """
         self._elements_until_load -= elements
         if self._thread is None and self._elements_until_load <= 0:
-            self._thread = threading.Thread(target=self._run, name=f"dashtrain-{self._package}", daemon=True)
+            self._thread = threading.Thread(target=self._run, name=f"dashtrain-{self.package}", daemon=True)
             self._thread.start()
         return self._loaded
 
@@ -54,6 +55,16 @@ class Backend:
         self._thread.join()
         return self._loaded
 
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Let the plain kernels do the work in this block, so that `dashtrain doctor` can check them too."""
+        loaded = self.wait()
+        self._loaded = None
+        try:
+            yield
+        finally:
+            self._loaded = loaded
+
     def fail(self, error: Exception) -> None:
         """Switch the back end off. In strict mode the error is raised."""
         self._loaded = None
@@ -61,15 +72,15 @@ class Backend:
             self._has_failed = True
             if is_strict():
                 raise error
-            log_caught(f"using the {self._package} kernels", error)
+            log_caught(f"using the {self.package} kernels", error)
             warn(
-                f"the {self._package} kernels failed ({type(error).__name__}: {str(error)[:200]}). "
-                f"Reports go on with slower ones. Upgrading {self._package} may help."
+                f"the {self.package} kernels failed ({type(error).__name__}: {str(error)[:200]}). "
+                f"Reports go on with slower ones. Upgrading {self.package} may help."
             )
 
     def _run(self) -> None:
         try:
-            if importlib.util.find_spec(self._package):
+            if importlib.util.find_spec(self.package):
                 with self.busy:
                     self._loaded = self._load(self)
         except Exception as error:

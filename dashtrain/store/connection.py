@@ -148,6 +148,30 @@ def transaction(connection: Connection) -> Iterator[None]:
         yield
 
 
+def check_untouched(path: Path) -> int:
+    """Return the format of an existing store. Raise `StoreError` if a job would refuse the file.
+
+    This neither locks nor changes the file, and leaves no file beside it.
+    """
+    with explaining_errors(path):
+        _refuse_by_header(path)
+        before = path.stat()
+        version = _EMPTY
+        try:
+            with closing(_connect(path, "immutable=1", 0)) as connection:
+                version = _read_version(connection, path)
+                if before.st_size <= _MAX_CHECKED_BYTES:
+                    (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+                    if verdict != "ok":
+                        raise _damaged(path, verdict.splitlines()[-1])
+        except (sqlite3.DatabaseError, StoreRefused):
+            # Without a lock, a commit in progress can look like damage.
+            has_journal = any(Path(f"{path}-{suffix}").exists() for suffix in ("wal", "journal"))
+            if not has_journal and path.stat().st_mtime_ns == before.st_mtime_ns:
+                raise
+        return version
+
+
 def on_network_file_system(path: Path) -> bool:
     """Return True if the path is on a Windows share or on a mounted network file system."""
     if path.drive.startswith("\\\\"):
