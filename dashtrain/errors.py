@@ -107,6 +107,11 @@ def is_switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
+def is_disabled() -> bool:
+    """Return whether the user has switched recording off with `DASHTRAIN_DISABLED`."""
+    return is_switched_on("DASHTRAIN_DISABLED")
+
+
 def is_strict() -> bool:
     """Return whether unexpected errors should be raised instead of caught."""
     return is_switched_on("DASHTRAIN_STRICT")

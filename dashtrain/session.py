@@ -10,12 +10,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from dashtrain.core.records import Kind, Status
-from dashtrain.errors import ArgumentError
+from dashtrain.errors import ArgumentError, is_disabled
 from dashtrain.media import find_media
 from dashtrain.recording.config import StatsConfig
 from dashtrain.recording.incidents.endings import find_escaping_error
 from dashtrain.recording.incidents.signals import SIGNALS
-from dashtrain.recording.process.identity import is_disabled, make_origin
+from dashtrain.recording.process.identity import make_origin
 from dashtrain.recording.process.launch import new_id
 from dashtrain.recording.process.lifecycle import PROCESS, status_after
 from dashtrain.recording.process.ray_jobs import anchor_store

@@ -11,7 +11,6 @@ from typing import Annotated, Any, TypeAlias, get_args
 
 import msgspec
 
-from dashtrain.diagnosis.choices import parse_choices
 from dashtrain.errors import ArgumentError, DashtrainWarning
 
 StorePath: TypeAlias = str | os.PathLike[str]
@@ -155,6 +154,9 @@ class Settings:
         for setting in fields(Settings):
             value = getattr(self, setting.name)
             if setting.name == "rules":
+                # The rules need NumPy, which the start of `dashtrain run` should not load.
+                from dashtrain.diagnosis.choices import parse_choices
+
                 parse_choices(value)
                 continue
             try:

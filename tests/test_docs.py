@@ -24,7 +24,7 @@ def test_the_reference_lists_every_public_name():
     ]
     for options in (dashtrain.StatsConfig, dashtrain.TensorConfig, dashtrain.Settings):
         names += [field.name for field in fields(options)]
-    names += [f"dashtrain {command}" for command in main.commands]
+    names += [f"dashtrain {command}" for command in main.list_commands(None)]
     assert [name for name in names if not re.search(rf"`{name}\b", REFERENCE)] == []
 
 

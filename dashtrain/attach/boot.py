@@ -6,17 +6,13 @@ loader's worker, loads nothing more and opens no session.
 
 import atexit
 import os
-import sys
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from dashtrain.attach import tracebacks, triggers
+from dashtrain.attach.ending import print_verdict
 from dashtrain.attach.environment import (
-    PROCESS_VARIABLE,
     REPORTER_VARIABLE,
-    SETTINGS_VARIABLE,
     ListedSession,
     RunSettings,
     SessionList,
@@ -25,15 +21,8 @@ from dashtrain.attach.environment import (
 from dashtrain.attach.frameworks.injection import INJECTIONS
 from dashtrain.attach.pools import end_trainings_with_tasks
 from dashtrain.compat.mirrors import MIRRORS
-from dashtrain.errors import print_to_console
 from dashtrain.startup import provenance
 from dashtrain.startup.imports import when_imported
-
-NOTHING_RECORDED = (
-    "dashtrain: nothing was recorded, because the program has not trained a PyTorch or Keras model, and has "
-    "not logged to TensorBoard or wandb."
-)
-VERDICT_SECONDS = 60  # The longest time that the end of a job waits for its verdict.
 
 
 def start() -> None:
@@ -46,7 +35,7 @@ def start() -> None:
     sessions = SessionList.of(settings, reporter)
     if reporter == str(os.getpid()):
         # Exit functions run in reverse order, so this one runs after the sessions have finished.
-        atexit.register(_print_verdict, settings, sessions, os.getpid())
+        atexit.register(print_verdict, settings, sessions, os.getpid())
     when_imported("dashtrain.session", partial(_list_opened_sessions, sessions))
     when_imported("dashtrain.shared_session", partial(_configure_shared_session, settings))
     tracebacks.install()
@@ -81,24 +70,3 @@ def _configure_shared_session(settings: RunSettings, shared_module: Any) -> None
     shared.overrides["stats"] = StatsConfig(**settings.stats)
     if settings.name:
         shared.overrides["name"] = settings.name
-
-
-def _print_verdict(settings: RunSettings, sessions: SessionList, reporter_id: int) -> None:
-    """Let another process print the verdict, since the script may have changed anything in this one."""
-    if os.getpid() != reporter_id:  # This is a forked child.
-        return
-    with suppress(Exception):  # The script may have closed or replaced the stream.
-        sys.stdout.flush()
-    if not Path(sessions.path).exists():
-        # A shell script may run many small Python programs, and these should stay silent.
-        if os.environ.get(PROCESS_VARIABLE) == str(reporter_id):
-            print_to_console(NOTHING_RECORDED)
-        return
-    import subprocess
-
-    command = [settings.python, "-P", "-m", "dashtrain", "run", "--verdict-of", sessions.path]
-    variables = os.environ | {SETTINGS_VARIABLE: ""}
-    try:
-        subprocess.run(command, stdin=subprocess.DEVNULL, env=variables, timeout=VERDICT_SECONDS, check=False)
-    except (OSError, subprocess.TimeoutExpired, KeyboardInterrupt):
-        print_to_console("dashtrain: the verdict is not ready. To see it, run: dashtrain check")

@@ -11,6 +11,10 @@ SETTINGS_VARIABLE = "DASHTRAIN_RUN"
 PROCESS_VARIABLE = "DASHTRAIN_RUN_PROCESS"  # The id of the process that the command has become.
 REPORTER_VARIABLE = "DASHTRAIN_RUN_REPORTER"  # The id of the process that prints the verdict at its end.
 SITE_FOLDER = Path(__file__).parent / "site"
+NOTHING_RECORDED = (
+    "dashtrain: nothing was recorded, because the program has not trained a PyTorch or Keras model, and has "
+    "not logged to TensorBoard or wandb."
+)
 _PRIVATE_FILE_MODE = 0o600
 
 
@@ -56,13 +60,12 @@ class SessionList(NamedTuple):
             with os.fdopen(descriptor, "w", encoding="ascii") as file:
                 file.write(json.dumps(session) + "\n")
 
-    def take(self) -> list[ListedSession]:
-        """Return each session once, in the order in which they opened, and remove the file."""
+    def read(self) -> list[ListedSession]:
+        """Return each session once, in the order in which they opened."""
         path = Path(self.path)
         if not path.exists():
             return []
         lines = path.read_text(encoding="ascii").splitlines()
-        path.unlink()
         sessions: dict[tuple[str, str], ListedSession] = {}
         for line in lines:
             session = ListedSession(*json.loads(line))
@@ -70,6 +73,9 @@ class SessionList(NamedTuple):
             if earlier is None or earlier.name is None:  # Only one rank may have named the session.
                 sessions[session.store, session.id] = session
         return list(sessions.values())
+
+    def remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
 
 
 def name_program() -> str | None:

@@ -1,27 +1,43 @@
 """The `dashtrain` command. The modules of this package define its subcommands."""
 
+from importlib import import_module
 from typing import Any
 
 import click
 from click_default_group import DefaultGroup
 
-from dashtrain.cli import (
-    diffing,
-    importing,
-    maintenance,
-    reading,
-    running,
-    serving,
-    syncing,
-    tokens,
-    verdicts,
-)
 from dashtrain.cli.output import escape_unwritable_characters
 from dashtrain.errors import DashtrainError
 
+# For each command, its module in this package and its function. Only the module of the command that runs is
+# imported, because every job of `dashtrain run` pays for this start.
+_COMMANDS = {
+    "backup": ("maintenance", "backup"),
+    "check": ("verdicts", "check"),
+    "demo": ("serving", "demo"),
+    "diff": ("diffing", "diff"),
+    "export": ("reading", "export"),
+    "import": ("importing", "import_logs"),
+    "list": ("reading", "list_sessions"),
+    "prune": ("maintenance", "prune"),
+    "report": ("reading", "report"),
+    "run": ("running", "run"),
+    "serve": ("serving", "serve"),
+    "sync": ("syncing", "sync"),
+    "token": ("tokens", "token"),
+}
+
 
 class _CommandGroup(DefaultGroup):  # type: ignore[misc]
-    """Prepares the output streams, and prints a `DashtrainError` as a message without a traceback."""
+    """Loads commands, prepares the output streams, and prints a `DashtrainError` without a traceback."""
+
+    def list_commands(self, context: click.Context | None) -> list[str]:
+        return sorted(_COMMANDS)
+
+    def get_command(self, context: click.Context, name: str) -> Any:
+        module, function = _COMMANDS.get(name, _COMMANDS[self.default_cmd_name])
+        self.add_command(getattr(import_module(f"{__name__}.{module}"), function))
+        return super().get_command(context, name)
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         escape_unwritable_characters()
@@ -41,21 +57,3 @@ def main() -> None:
 
     Without a command, dashtrain serves the dashboard.
     """
-
-
-for _command in (
-    serving.serve,
-    serving.demo,
-    running.run,
-    verdicts.check,
-    diffing.diff,
-    reading.list_sessions,
-    reading.export,
-    reading.report,
-    importing.import_logs,
-    tokens.token,
-    syncing.sync,
-    maintenance.backup,
-    maintenance.prune,
-):
-    main.add_command(_command)

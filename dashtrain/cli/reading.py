@@ -9,9 +9,10 @@ import click
 import numpy as np
 from click.core import ParameterSource
 
+from dashtrain.attach.verdicts import step_or_none
 from dashtrain.cli.options import store_option
 from dashtrain.cli.output import STANDARD_OUTPUT, format_time, open_output, progress_bar, show_table
-from dashtrain.cli.verdicts import find_latest_session, step_or_none
+from dashtrain.cli.verdicts import find_latest_session
 from dashtrain.errors import ArgumentError
 from dashtrain.query.tables.columns import Table, length, objects
 from dashtrain.query.tables.export import as_csv, as_json_lines, columns_of, parts, questions

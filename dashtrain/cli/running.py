@@ -1,8 +1,11 @@
-"""The command `dashtrain run`."""
+"""The command `dashtrain run`.
+
+The command's process is replaced by the job's, so whatever it imports is paid for twice. The modules that
+need NumPy are therefore imported only by the options that use them.
+"""
 
 import json
 import os
-import secrets
 import shutil
 import signal
 import subprocess
@@ -17,15 +20,16 @@ from typing import Any, NoReturn
 
 import click
 
-from dashtrain.attach.boot import NOTHING_RECORDED
-from dashtrain.attach.environment import PROCESS_VARIABLE, REPORTER_VARIABLE, RunSettings, SessionList
+from dashtrain.attach.environment import (
+    NOTHING_RECORDED,
+    PROCESS_VARIABLE,
+    REPORTER_VARIABLE,
+    RunSettings,
+    SessionList,
+)
 from dashtrain.cli.options import store_option
-from dashtrain.cli.serving import create_server, wait_for_interrupt
-from dashtrain.cli.verdicts import print_verdicts
-from dashtrain.errors import ArgumentError, DashtrainError
-from dashtrain.recording.config import StatsConfig
-from dashtrain.recording.process.identity import is_disabled
-from dashtrain.session import check_init_arguments
+from dashtrain.core.names import parse_name
+from dashtrain.errors import ArgumentError, DashtrainError, is_disabled
 from dashtrain.settings import Settings
 from dashtrain.startup.omissions import read_omitted_parts
 from dashtrain.transport.address import locate
@@ -77,17 +81,20 @@ def run(
     dashtrain run torchrun --nproc-per-node 4 train.py
     """
     if verdict_of is not None:
-        print_verdicts(SessionList(verdict_of).take())
+        _print_verdicts(SessionList(verdict_of), url=None)
         return
     if not words:
         raise click.UsageError("Name a script, as in: dashtrain run train.py")
     command = _make_command(words, is_module=is_module)
     if is_disabled():
         _become(command, os.environ)
-    check_init_arguments(name=name, project=project, id=session_id)
-    read_omitted_parts()  # A wrong name is refused here, before the script starts.
+    # A wrong value is refused here, before the script starts.
+    parse_name("id", session_id, "DASHTRAIN_SESSION")
+    parse_name("name", name)
+    parse_name("project", project, "DASHTRAIN_PROJECT")
+    read_omitted_parts()
     place = locate(store)
-    list_prefix = str(Path(tempfile.gettempdir(), f"dashtrain-run-{secrets.token_hex(8)}"))
+    list_prefix = str(Path(tempfile.gettempdir(), f"dashtrain-run-{os.urandom(8).hex()}"))
     settings = RunSettings(sys.executable, list_prefix, name, _parse_stats(stats_settings))
     variables = os.environ | settings.as_variables()
     variables.pop(REPORTER_VARIABLE, None)
@@ -127,6 +134,10 @@ def _make_command(words: Sequence[str], *, is_module: bool) -> list[str]:
 
 def _parse_stats(settings: Sequence[str]) -> dict[str, Any]:
     """Return the arguments of `StatsConfig`. A value is read as JSON if it can be, and otherwise as text."""
+    if not settings:
+        return {}
+    from dashtrain.recording.config import StatsConfig
+
     names = [field.name for field in fields(StatsConfig) if field.name != "custom_rules"]
     arguments = {}
     for setting in settings:
@@ -158,6 +169,8 @@ def _become(command: list[str], variables: Mapping[str, str]) -> NoReturn:
 def _run_beside_dashboard(
     command: list[str], variables: dict[str, str], settings: RunSettings, store: Path, options: Settings
 ) -> NoReturn:
+    from dashtrain.cli.serving import create_server, wait_for_interrupt
+
     server = create_server([store], options, echo_to_errors=True)
     server_thread = threading.Thread(target=server.run, daemon=True)
     server_thread.start()
@@ -182,12 +195,19 @@ def _supervise(command: list[str], variables: dict[str, str], settings: RunSetti
     exit_code = job.wait()
     for number, handler in earlier_handlers.items():
         signal.signal(number, handler)
-    sessions = SessionList.of(settings, reporter).take()
+    _print_verdicts(SessionList.of(settings, reporter), url if sys.stderr.isatty() else None)
+    return exit_code
+
+
+def _print_verdicts(session_list: SessionList, url: str | None) -> None:
+    from dashtrain.cli.verdicts import print_verdicts
+
+    sessions = session_list.read()
+    session_list.remove()
     if sessions:
-        print_verdicts(sessions, url if sys.stderr.isatty() else None)
+        print_verdicts(sessions, url)
     else:
         click.echo(NOTHING_RECORDED, err=True)
-    return exit_code
 
 
 def _pass_on_interrupt(job: subprocess.Popen[bytes]) -> None:

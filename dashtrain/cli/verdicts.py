@@ -1,36 +1,31 @@
 """The verdict in the console: the command `dashtrain check`, and the end of `dashtrain run`."""
 
 import json
-import math
-import os
-import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import click
-import msgspec
 
 from dashtrain.attach.environment import ListedSession
+from dashtrain.attach.verdicts import (
+    describe_clean_session,
+    format_findings,
+    format_verdicts,
+    read_coverage,
+    read_findings,
+)
 from dashtrain.cli.options import store_option
-from dashtrain.core.names import escape_for_sqlite, make_printable
-from dashtrain.diagnosis.choices import parse_choices
+from dashtrain.core.names import make_printable
 from dashtrain.diagnosis.coverage import Coverage
-from dashtrain.diagnosis.coverage_wording import count_checks, describe_clean_result, group_by_reason
-from dashtrain.diagnosis.incidents.evidence import format_stacks
-from dashtrain.diagnosis.wording import find_source_line
+from dashtrain.diagnosis.coverage_wording import count_checks, group_by_reason
 from dashtrain.errors import DashtrainError, NotFound
-from dashtrain.query.tables.from_stores import Question
-from dashtrain.reader import open_source, read
-from dashtrain.settings import is_url
+from dashtrain.reader import read
 from dashtrain.transport.address import locate
 
 _EXIT_CRITICAL_FINDING = 1
 _EXIT_UNREADABLE = 2
 _LINE_WIDTH = 100
-MAX_PRINTED_SESSIONS = 20  # At the end of `dashtrain run`.
 
 
 @click.command()
@@ -51,17 +46,17 @@ def check(session: str | None, store: str | None, rules: str | None, as_json: bo
     try:
         if session is None:
             session = find_latest_session(store)
-        findings = _read_findings(store, session, rules)
-        coverage = _read_coverage(store, session, rules)
+        findings = read_findings(store, session, rules)
+        coverage = read_coverage(store, session, rules)
     except DashtrainError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(_EXIT_UNREADABLE)
     if as_json:
         click.echo(json.dumps(findings, indent=2))
         if not findings and coverage and not coverage.has_judged_training:
-            click.echo(make_printable(_describe_clean_session(session, coverage)), err=True)
+            click.echo(make_printable(describe_clean_session(session, coverage)), err=True)
     else:
-        lines = _format_findings(session, findings, coverage) + _format_coverage(coverage)
+        lines = format_findings(session, findings, coverage) + _format_coverage(coverage)
         click.echo("\n".join(map(make_printable, lines)))
     is_critical = any(finding["severity"] == "critical" for finding in findings)
     sys.exit(_EXIT_CRITICAL_FINDING if is_critical else 0)
@@ -69,87 +64,7 @@ def check(session: str | None, store: str | None, rules: str | None, as_json: bo
 
 def print_verdicts(sessions: Sequence[ListedSession], dashboard_url: str | None = None) -> None:
     """Print the verdicts on the sessions of a job, and how to see them. Standard output is the job's."""
-    lines = []
-    if len(sessions) > MAX_PRINTED_SESSIONS:
-        lines += ["", f"dashtrain: these are the last {MAX_PRINTED_SESSIONS} of {len(sessions)} sessions."]
-    for store, session, name in sessions[-MAX_PRINTED_SESSIONS:]:
-        lines += ["", *_format_verdict(store, session, name)]
-    lines.append("")
-    for store in dict.fromkeys(session.store for session in sessions):
-        lines.append(_say_how_to_open(dashboard_url or store))
-    click.echo("\n".join(map(make_printable, lines)), err=True)
-
-
-def _format_verdict(store: str, session: str, name: str | None) -> list[str]:
-    rules = os.environ.get("DASHTRAIN_RULES")
-    try:
-        findings = _read_findings(store, session, rules)
-        coverage = _read_coverage(store, session, rules)
-    except DashtrainError as error:
-        return [f"dashtrain: the verdict on session {session} cannot be read. {error}"]
-    title = session if name is None else f"{name} ({session})"
-    heading, *details = _format_findings(title, findings, coverage)
-    return [f"dashtrain: {heading}", *details]
-
-
-def _say_how_to_open(store: str) -> str:
-    if is_url(store):
-        return f"The dashboard is at {store}"
-    if not Path(store).exists():
-        return f"{store} could not be written. When it can be, store the records with: dashtrain sync"
-    return f"To open the dashboard, run: dashtrain serve {shlex.quote(store)}"
-
-
-def _read_findings(store: str | None, session: str, rules: str | None) -> list[dict[str, Any]]:
-    table = read(store).findings(session, rules=rules)
-    columns = [column.tolist() for column in table.values()]
-    findings = [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
-    for finding in findings:
-        finding["end_step"] = step_or_none(finding["end_step"])
-    return findings
-
-
-def _read_coverage(store: str | None, session: str, rules: str | None) -> Coverage | None:
-    """Return None if the store is a server that is too old to say which checks ran."""
-    question = Question(escape_for_sqlite(session), rules=parse_choices(rules))
-    try:
-        return msgspec.convert(open_source(store).record("coverage", question), Coverage)
-    except NotFound:
-        return None
-
-
-def _describe_clean_session(session: str, coverage: Coverage | None) -> str:
-    if coverage is None:
-        return f"Session {session}: the server has found nothing."
-    verdict = describe_clean_result(coverage)
-    return f"Session {session}: {verdict[0].lower()}{verdict[1:]}"
-
-
-def _format_findings(session: str, findings: list[dict[str, Any]], coverage: Coverage | None) -> list[str]:
-    if not findings:
-        return [_describe_clean_session(session, coverage)]
-    lines = [f"Session {session}"]
-    has_several_workers = len({finding["worker"] for finding in findings}) > 1
-    for finding in findings:
-        if finding["cause"]:
-            lines.append(f"  Led to {finding['rule']}: {finding['message']}")
-            lines += _format_source(finding)
-            if finding["evidence"].get("signal"):  # A worker that was ended shows where it was waiting.
-                lines += [f"    {line}" for line in format_stacks(finding["evidence"], is_brief=True)]
-            continue
-        heading = f"{finding['severity'].upper()} {finding['rule']}"
-        if has_several_workers:
-            heading += f" on worker {finding['worker']}"
-        lines += ["", heading, f"  {finding['message']}", *_format_source(finding)]
-        if finding["advice"]:
-            lines.append(f"  {finding['advice']}")
-        lines += [f"  {line}" for line in format_stacks(finding["evidence"])]
-    return lines
-
-
-def _format_source(finding: dict[str, Any]) -> list[str]:
-    source = find_source_line(finding["evidence"])
-    return [f"    {source.file}:{source.line} | {source.code}"] if source else []
+    click.echo(format_verdicts(sessions, dashboard_url), err=True)
 
 
 def _format_coverage(coverage: Coverage | None) -> list[str]:
@@ -168,8 +83,3 @@ def find_latest_session(store: str | None) -> str:
     if len(session_ids) == 0:
         raise NotFound(f"{locate(store)} holds no session yet.")
     return str(session_ids[-1])
-
-
-def step_or_none(step: float) -> int | None:
-    """Convert a step from a column of floats, in which NaN means that there is no step."""
-    return None if math.isnan(step) else int(step)

@@ -12,9 +12,8 @@ from dashtrain.compat.histograms import HistogramLog
 from dashtrain.core.compat_internals import is_called_by_framework_logger
 from dashtrain.core.lru_cache import LruCache
 from dashtrain.core.media import Medium
-from dashtrain.errors import ArgumentError
+from dashtrain.errors import ArgumentError, is_disabled
 from dashtrain.importers.tensorboard.histograms import Histogram
-from dashtrain.recording.process.identity import is_disabled
 from dashtrain.recording.process.launch import launcher_rank, steps_in_lockstep
 from dashtrain.recording.values import MAX_MEDIA_NAMES, MAX_SCALAR_NAMES, as_number
 from dashtrain.session import Session

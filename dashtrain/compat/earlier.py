@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from dashtrain.core.axes import STEP_TOLERANCE
-from dashtrain.errors import DashtrainError, StoreMissing, warn
+from dashtrain.errors import DashtrainError, StoreMissing, is_disabled, warn
 from dashtrain.reader import Reader
-from dashtrain.recording.process.identity import is_disabled
 
 
 class EarlierSession:

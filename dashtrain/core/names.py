@@ -1,6 +1,10 @@
 """Helpers for the names that users give: their limit, their safe forms and their sort order."""
 
+import os
 import re
+from numbers import Integral
+
+from dashtrain.errors import ArgumentError
 
 MAX_NAME_LENGTH = 500
 
@@ -11,6 +15,19 @@ _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 def escape_for_sqlite(text: str) -> str:
     """Escape the characters that SQLite cannot store, which are NUL and lone surrogates."""
     return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\0")
+
+
+def parse_name(argument: str, value: object, variable: str | None = None) -> str | None:
+    """Return an argument as text. Use the environment `variable` if the argument is None."""
+    if value is None and variable:
+        value = os.environ.get(variable) or None
+    if value is None:
+        return None
+    if isinstance(value, str | Integral) and not isinstance(value, bool):
+        text = escape_for_sqlite(str(value))
+        if text.strip() and len(text) <= MAX_NAME_LENGTH:
+            return text
+    raise ArgumentError(f"{argument} must be text of 1 to {MAX_NAME_LENGTH} characters, not {value!r:.80}.")
 
 
 def make_printable(text: str) -> str:

@@ -269,15 +269,28 @@ def latest_version() -> int:
 
 def migrate(connection: sqlite3.Connection, stored_version: int) -> None:
     """Bring an empty or older store up to date. The caller must hold a write transaction."""
-    import sqlite_utils  # This import takes a fifth of a second, and most starts do not need it.
+    pending = _list_pending(stored_version)
+    new_tables = [migration for migration in pending if isinstance(migration, _NewTables)]
+    if stored_version == 0 and new_tables == pending:
+        _create(connection, new_tables)
+    else:
+        import sqlite_utils  # It imports pandas if it can, which takes half a second. A new store is spared.
 
-    db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
-    for migration in _list_pending(stored_version):
-        migration(db)
-    for name, sql in _VIEWS.items():
-        db.create_view(name, sql, replace=True)
-    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    db.execute(f"PRAGMA user_version = {latest_version()}")
+        db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
+        for migration in pending:
+            migration(db)
+        for name, sql in _VIEWS.items():
+            db.create_view(name, sql, replace=True)
+    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    connection.execute(f"PRAGMA user_version = {latest_version()}")
+
+
+def _create(connection: sqlite3.Connection, migrations: list[_NewTables]) -> None:
+    for migration in migrations:
+        for statement in migration.statements:
+            connection.execute(statement)
+    for name in _VIEWS:
+        renew_view(connection, name)
 
 
 def add_temporary_tables(connection: sqlite3.Connection, stored_version: int) -> bool:

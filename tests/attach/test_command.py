@@ -132,6 +132,50 @@ def test_a_crash_has_pythons_own_traceback_and_is_in_the_verdict(fault):
     assert "CRITICAL crash" in errors
 
 
+def test_the_command_starts_the_script_without_loading_what_records():
+    write("train.py", "")
+    _, _, errors = finish([*PYTHON, "-X", "importtime", *RUN[1:]], "--name", "first", "train.py")
+    modules = set(re.findall(r"\| +(\S+)\n", errors))
+    assert "click" in modules
+    assert not modules & {"numpy", "psutil", "sqlite3", "flask", "dashtrain.session"}
+
+
+@pytest.mark.parametrize(
+    ("change", "processes"),
+    [
+        ("", 0),
+        ("sys.stderr.close()", 0),
+        ("import numpy, warnings; numpy.seterr(all='raise'); warnings.simplefilter('error')", 0),
+        ("sys.modules['dashtrain.reader'] = None", 1),
+    ],
+)
+def test_the_verdict_needs_a_new_process_only_if_the_script_has_broken_its_own(change, processes, tmp_path):
+    script = """
+        import sys, dashtrain
+        sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print(args[1]))
+        dashtrain.init(id="first").log(loss=1)
+    """
+    write("train.py", script, f"\n{change}")
+    status, output, errors = finish(RUN, "train.py", env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert status == 0
+    assert errors.count("dashtrain: Session first") == 1
+    assert output.count("--verdict-of") == processes
+    assert not list(tmp_path.glob("dashtrain-run-*"))
+
+
+def test_a_verdict_that_hangs_does_not_keep_the_job_from_ending():
+    script = """
+        import threading, dashtrain, dashtrain.attach.ending, dashtrain.attach.verdicts
+        dashtrain.attach.ending.VERDICT_SECONDS = 0.01
+        dashtrain.attach.verdicts.read = lambda store: threading.Event().wait()
+        dashtrain.init().log(loss=1)
+    """
+    write("train.py", script)
+    status, _, errors = finish(RUN, "train.py")
+    assert status == 0
+    assert "the verdict is not ready" in errors
+
+
 def test_the_verdict_does_not_offer_a_store_that_could_not_be_written(tmp_path, capsys):
     print_verdicts([ListedSession(str(tmp_path / "missing.db"), "first", None)])
     errors = capsys.readouterr().err
@@ -155,6 +199,7 @@ def test_serve_shows_the_job_while_it_runs_and_ends_with_it():
         ([], "Name a script"),
         (["train"], "There is no script or program called train"),
         (["job.sh"], "dashtrain run bash job.sh"),
+        (["--name", " ", "train.py"], "name must be text"),
         (["--stats", "evry=3", "train.py"], "The names are: every"),
         (["--stats", "every=0", "train.py"], "every"),
         (["--serve", "--store", "http://127.0.0.1:1", "train.py"], "--serve needs a store file"),

@@ -222,7 +222,7 @@ def test_a_read_only_folder_does_not_stop_the_job():
     with tempfile.TemporaryDirectory() as folder:  # One that an unprivileged user can reach.
         _, errors = run_script(
             """
-            import os, pathlib, sys, dashtrain, sqlite_utils
+            import os, pathlib, sys, dashtrain
             os.chmod(sys.argv[1], 0o777)
             dashtrain.init(store=f"{sys.argv[1]}/warm.db").finish()  # Loads modules while they are readable.
             if os.geteuid() == 0:

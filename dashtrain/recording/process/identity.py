@@ -4,18 +4,11 @@ import os
 import secrets
 import socket
 import time
-from numbers import Integral
 
 from dashtrain.core import ray_internals
-from dashtrain.core.names import MAX_NAME_LENGTH, escape_for_sqlite
+from dashtrain.core.names import MAX_NAME_LENGTH, escape_for_sqlite, parse_name
 from dashtrain.core.records import Origin
-from dashtrain.errors import ArgumentError, is_switched_on
 from dashtrain.recording.process.launch import launcher_rank, parse_count
-
-
-def is_disabled() -> bool:
-    """Return whether the user has switched recording off with `DASHTRAIN_DISABLED`."""
-    return is_switched_on("DASHTRAIN_DISABLED")
 
 
 def make_origin(*, name: object, id: object, project: object, worker: object) -> Origin:
@@ -23,11 +16,11 @@ def make_origin(*, name: object, id: object, project: object, worker: object) ->
 
     The origin's session is "" if no id is set. A wrong argument raises `ArgumentError`.
     """
-    session = _parse_name("id", id, "DASHTRAIN_SESSION")
+    session = parse_name("id", id, "DASHTRAIN_SESSION")
     if name is None and (ray_job := ray_internals.read_job()):
         name = ray_job.name[:MAX_NAME_LENGTH]
     rank = launcher_rank()
-    worker_name = _parse_name("worker", worker)
+    worker_name = parse_name("worker", worker)
     if worker_name is None:
         worker_name = "0" if rank is None else str(rank)
     rank_in_name = parse_count(worker_name)
@@ -36,8 +29,8 @@ def make_origin(*, name: object, id: object, project: object, worker: object) ->
     return Origin(
         writer=secrets.token_hex(16),
         session="" if session is None else session,
-        name=_parse_name("name", name),
-        project=_parse_name("project", project, "DASHTRAIN_PROJECT"),
+        name=parse_name("name", name),
+        project=parse_name("project", project, "DASHTRAIN_PROJECT"),
         worker=worker_name,
         rank=rank,
         host=escape_for_sqlite(socket.gethostname()),
@@ -45,16 +38,3 @@ def make_origin(*, name: object, id: object, project: object, worker: object) ->
         started=time.time(),
         start_step=0,
     )
-
-
-def _parse_name(argument: str, value: object, variable: str | None = None) -> str | None:
-    """Return an argument as text. Use the environment `variable` if the argument is None."""
-    if value is None and variable:
-        value = os.environ.get(variable) or None
-    if value is None:
-        return None
-    if isinstance(value, str | Integral) and not isinstance(value, bool):
-        text = escape_for_sqlite(str(value))
-        if text.strip() and len(text) <= MAX_NAME_LENGTH:
-            return text
-    raise ArgumentError(f"{argument} must be text of 1 to {MAX_NAME_LENGTH} characters, not {value!r:.80}.")
