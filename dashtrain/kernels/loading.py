@@ -31,6 +31,7 @@ class Backend:
         self._thread: threading.Thread | None = None
         self._has_failed = False
         self._is_paused = False
+        self._is_bypassed = False
         atexit.register(self._pause)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
@@ -42,6 +43,8 @@ class Backend:
 
         Return None while it loads, if it is not installed, or after a failure.
         """
+        if self._is_bypassed:
+            return None
         self._elements_until_load -= elements
         if self._thread is None and self._elements_until_load <= 0:
             self._thread = threading.Thread(target=self._run, name=f"dashtrain-{self.package}", daemon=True)
@@ -58,12 +61,11 @@ class Backend:
     @contextmanager
     def bypassed(self) -> Iterator[None]:
         """Let the plain kernels do the work in this block, so that `dashtrain doctor` can check them too."""
-        loaded = self.wait()
-        self._loaded = None
+        self._is_bypassed = True
         try:
             yield
         finally:
-            self._loaded = loaded
+            self._is_bypassed = False
 
     def fail(self, error: Exception) -> None:
         """Switch the back end off. In strict mode the error is raised."""
