@@ -16,6 +16,7 @@ _COMMANDS = {
     "check": ("verdicts", "check"),
     "demo": ("serving", "demo"),
     "diff": ("diffing", "diff"),
+    "doctor": ("examining", "doctor"),
     "export": ("reading", "export"),
     "import": ("importing", "import_logs"),
     "list": ("reading", "list_sessions"),
