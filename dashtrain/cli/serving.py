@@ -1,6 +1,7 @@
 """The commands that serve the dashboard: `dashtrain serve` and `demo`."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -49,6 +50,7 @@ def serve(stores: tuple[str, ...], **settings: Any) -> None:
         click.echo(f"Store: {path}{remark}")
     for problem in Catalog(paths).survey().problems:
         click.echo(f"Warning: {problem}", err=True)
+    gc.freeze()  # Otherwise each full collection walks through all imported modules, which takes 0.1 s.
     server.run()
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from dashtrain.core.records import INPUT_TYPE, Graph, Vertex
 
@@ -14,7 +15,7 @@ _MAX_PATTERN_LENGTH = 8  # In boxes.
 _MIN_LAYERS_TO_FOLD = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Box:
     """A vertex, a module that holds other modules, or a run of neighbouring boxes. A run has no `name`."""
 
@@ -29,12 +30,17 @@ class Box:
 
     def walk(self) -> Iterator["Box"]:
         """Yield this box and every box inside it, parents first."""
-        yield self
-        for child in self.children:
-            yield from child.walk()
+        pending = [self]  # Nested generators would pass each box through every level above it.
+        while pending:
+            box = pending.pop()
+            yield box
+            if box.children:
+                pending += reversed(box.children)
 
     def vertices(self) -> list[Vertex]:
         """List the vertices inside this box, at any depth."""
+        if self.vertex:
+            return [self.vertex]
         return [box.vertex for box in self.walk() if box.vertex]
 
     def end_name(self, index: int) -> str:
@@ -120,11 +126,13 @@ def _find_interleaved_groups(graph: Graph) -> set[str]:
     parents = {group.name: group.parent for group in graph.groups}
     entry_counts: Counter[str] = Counter()
     previous_groups: set[str] = set()
-    for vertex in graph.vertices:
-        if vertex.type in ("Parameters", INPUT_TYPE) or vertex.info.get("called") is False:
-            continue
+    parents_in_order = (
+        vertex.parent
+        for vertex in graph.vertices
+        if vertex.type not in ("Parameters", INPUT_TYPE) and vertex.info.get("called") is not False
+    )
+    for name, _neighbours in groupby(parents_in_order):
         enclosing_groups = set()
-        name = vertex.parent
         while name is not None and name in parents and name not in enclosing_groups:
             enclosing_groups.add(name)
             name = parents[name]
@@ -139,7 +147,8 @@ def _simplify(box: Box, is_large_model: bool) -> None:
     while box.name and len(box.children) == 1 and box.children[0].children:
         box.children = box.children[0].children
     for child in box.children:
-        _simplify(child, is_large_model)
+        if child.children:
+            _simplify(child, is_large_model)
     box.children = [child.children[0] if len(child.children) == 1 else child for child in box.children]
     if is_large_model:
         box.children = _split_into_chunks(_fold_repeats(box.children))
@@ -181,7 +190,10 @@ def _find_longest_repeat(layer_types: list[tuple[str, ...]], start: int) -> tupl
     """Return the length and the count of the repeating pattern that covers the most boxes from `start` on."""
     best_length = 1
     best_repeats = 1
-    for length in range(1, _MAX_PATTERN_LENGTH + 1):
+    remaining = len(layer_types) - start
+    for length in range(1, min(_MAX_PATTERN_LENGTH, remaining // 2) + 1):
+        if best_length * best_repeats == remaining:
+            break
         pattern = layer_types[start : start + length]
         repeats = 1
         while layer_types[start + repeats * length : start + (repeats + 1) * length] == pattern:

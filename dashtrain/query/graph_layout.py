@@ -115,7 +115,8 @@ def _find_paths(box: Box, ancestors: list[Box], paths: dict[str, list[Box]]) -> 
         if child.is_open:
             _find_paths(child, [*ancestors, child], paths)
         else:
-            paths.update({vertex.name: [*ancestors, child] for vertex in child.vertices()})
+            names = (vertex.name for vertex in child.vertices())
+            paths.update(dict.fromkeys(names, [*ancestors, child]))  # noqa: RUF024 - No path is ever changed.
 
 
 def _find_siblings(first_path: list[Box], second_path: list[Box]) -> tuple[Box, Box]:
@@ -140,6 +141,9 @@ def _list_edges_to_draw(graph: Graph, paths: dict[str, list[Box]]) -> list[Edge]
     edges = []
     for target in sorted(edges_into, key=positions.__getitem__):
         incoming = edges_into[target]
+        if len(incoming) == 1:  # Most vertices have one source, and a single edge is never implied.
+            edges += incoming.values()
+            continue
         newest_source = max(incoming, key=positions.__getitem__)
         for source, edge in incoming.items():
             is_implied = any(later in incoming and later != newest_source for later in added_to[source])

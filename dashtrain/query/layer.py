@@ -1,5 +1,6 @@
 """Reads the statistics and histograms of one layer over time."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,10 +64,7 @@ def read_histogram_history(
 
     The bins cover the usual range of the values, so that one outlier does not flatten the other histograms.
     """
-    histograms: dict[int, Bins] = {}
-    for step in data.list_spread_steps(kind, _HISTOGRAM_COLUMNS, within):
-        if stored := data.read_histogram(kind, name, step):
-            _, histograms[step] = stored
+    histograms = data.read_histograms_of(kind, name, data.list_spread_steps(kind, _HISTOGRAM_COLUMNS, within))
     if not histograms:
         return None
     bounds = np.array([(bins.low, bins.high) for bins in histograms.values()]).clip(-_MAX_BOUND, _MAX_BOUND)
@@ -149,9 +147,10 @@ def read_latest_state(data: WorkerData, measure: tuple[Kind, str] | None) -> Lat
             continue
         keys = history.layout.layers if kind == "activations" else history.layout.names
         nonfinite_keys = state.nonfinite_layers if kind == "activations" else state.nonfinite_parameters
-        for key, value, nonfinite in zip(keys, *history.cells[-1].tolist(), strict=True):
-            if nonfinite > 0:
-                nonfinite_keys.add(key)
-            if is_measured and not np.isnan(value):
-                state.values.setdefault(key, value)
+        values, nonfinite_counts = history.cells[-1]
+        nonfinite_keys.update(keys[index] for index in np.flatnonzero(nonfinite_counts > 0).tolist())
+        if is_measured:
+            for key, value in zip(keys, values.tolist(), strict=True):
+                if not math.isnan(value):
+                    state.values.setdefault(key, value)
     return state

@@ -11,7 +11,6 @@ from dashtrain.query.lines import Lines
 from dashtrain.query.sampling import Sampling
 from dashtrain.store.catalog import SessionData
 from dashtrain.store.tensors.histories import History, TensorFilter
-from dashtrain.store.tensors.stored_columns import list_stored_columns
 from dashtrain.store.worker_data import WorkerData
 
 
@@ -35,7 +34,7 @@ def read_generic_signals(
     keep = _tensors_of(vertex, _list_modules_around(vertex, graph, data))
     results = []
     for kind in data.list_kinds():
-        stored = list_stored_columns(session.connection, data.worker.key, kind)
+        stored = data.list_columns(kind)
         columns = sorted(column for column in stored if signals.display_of(column) == "generic")
         if not columns:
             continue

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dashtrain.core.records import Layout, Report, TensorTable, pack_cells
+from dashtrain.core.records import Bins, Layout, Report, TensorTable, pack_cells, pack_histograms
+from dashtrain.store.catalog import Catalog
 from dashtrain.store.scalars.curves import ALL_STEPS
 from dashtrain.store.tensors import histories
 
@@ -63,3 +64,31 @@ def test_reports_of_one_step_merge_by_name(attempts):
     with attempts.data() as data:
         ((_, layout, cells),) = data.read_tables("gradients")
     assert dict(zip(layout.names, cells[0], strict=True)) == {"a": 1, "b": 3, "c": 4}
+
+
+def test_the_histograms_of_a_tensor_are_read_once_and_follow_a_resume(attempts):
+    def write(origin, histograms_by_step):
+        for step, histograms in histograms_by_step.items():
+            layout = Layout(("other", "a"), ("other", "a"), ((), ()), ("stdev",))
+            packed = pack_histograms([Bins(0, 1, np.array([7])), histograms])
+            table = TensorTable("gradients", layout, pack_cells(np.ones((1, 2))), packed)
+            attempts.send(origin, Report(step, 1.0, [table]))
+
+    catalog = Catalog([attempts.writer.place])
+
+    def read():
+        statements = []
+        with catalog.open("s") as session:
+            session.connection.set_trace_callback(statements.append)
+            found = session.worker().read_histograms_of("gradients", "a", [0, 1, 2, 3, 9])
+            session.connection.set_trace_callback(None)
+        plain = {step: (bins.low, bins.high, bins.counts.tolist()) for step, bins in found.items()}
+        return plain, sum("FROM _histograms" in statement for statement in statements)
+
+    first, second = Bins(-0.1, 0.3, np.array([2**40 + 1, 0, 5])), Bins(1e-310, 1e308, np.array([1, 2]))
+    write(attempts.begin(), {0: first, 1: None, 2: second})
+    expected = {0: (-0.1, 0.3, [2**40 + 1, 0, 5]), 2: (1e-310, 1e308, [1, 2])}
+    assert read() == (expected, 3)
+    assert read() == (expected, 0)
+    write(attempts.begin(2), {2: first, 3: second})
+    assert read() == ({0: expected[0], 2: expected[0], 3: expected[2]}, 2)

@@ -18,16 +18,20 @@ class FactsReader(WorkerView):
 
     def read_facts(self, section: Section) -> dict[str, Any]:
         """Return a section from the latest attempt that stored it, or an empty dict if no attempt did."""
+        facts: dict[str, Any] = json.loads(self._read_section(section))
+        return facts
+
+    def read_graph(self) -> Graph:
+        """Return the model's graph, which is empty if none was stored."""
+        return msgspec.json.decode(self._read_section("graph"), type=Graph)
+
+    def _read_section(self, section: Section) -> str:
         row = self._query(
             """SELECT json FROM _facts WHERE worker = :worker AND section = :section
                AND attempt <= coalesce(:attempt, attempt) ORDER BY attempt DESC LIMIT 1""",
             section=section,
         ).fetchone()
-        return json.loads(row[0]) if row else {}
-
-    def read_graph(self) -> Graph:
-        """Return the model's graph, which is empty if none was stored."""
-        return msgspec.convert(self.read_facts("graph"), Graph)
+        return str(row[0]) if row else "{}"
 
     def read_inspection(self) -> Inspection:
         """Return what inspection has observed in all attempts. It is empty if the job had no inspection."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from dashtrain.store.tensors.layouts import Layouts, Projection, join_layouts
 
 _FEW_ROWS = 128  # This many rows are always cheap enough to read.
 _MAX_POINTS_PER_BUCKET = 3
-_CACHE_BYTES_PER_OBJECT = 300  # This estimates the memory of one cached row or name, without its cells.
+CACHE_BYTES_PER_OBJECT = 300  # This estimates the memory of one cached row or name, without its cells.
 
 # A filter gets a tensor's name, layer and shape, and returns True to keep the tensor.
 TensorFilter = Callable[[str, str, tuple[int, ...]], bool]
@@ -107,6 +108,7 @@ def choose_rows(
 
 def assemble(
     connection: Connection,
+    layouts: Layouts,
     rows: Sequence[StoredRow],
     columns: Sequence[str],
     keep: TensorFilter | None,
@@ -117,7 +119,6 @@ def assemble(
 
     The rows are fetched one at a time, so that only the wanted cells are ever held in memory.
     """
-    layouts = Layouts(connection)
     target = _choose_layout((layouts.read(row.layout_id) for row in rows), columns, keep)
     steps = np.array([step for row in rows for step in row.steps], np.int64)
     cells = np.empty((len(steps), len(columns), len(target.names)))
@@ -141,7 +142,7 @@ def assemble(
     cells.flags.writeable = False
     if cache is not None:
         objects = len(cells_by_row) + len(target.names) + 1
-        cache.put((query_key, target), cells_by_row, cells.nbytes + _CACHE_BYTES_PER_OBJECT * objects)
+        cache.put((query_key, target), cells_by_row, cells.nbytes + CACHE_BYTES_PER_OBJECT * objects)
     return History(steps, target, cells)
 
 
@@ -168,11 +169,10 @@ def reduce_history(history: History, buckets: int) -> History:
 def _choose_layout(layouts: Iterable[Layout], columns: Sequence[str], keep: TensorFilter | None) -> Layout:
     """Return a layout with these columns, and with the tensors of all layouts that pass the filter."""
     union = join_layouts(layouts)
-    indices = [
-        index
-        for index, name in enumerate(union.names)
-        if keep is None or keep(name, union.layers[index], union.shapes[index])
-    ]
+    if keep is None:
+        return Layout(union.names, union.layers, union.shapes, tuple(columns))
+    is_kept = map(keep, union.names, union.layers, union.shapes)
+    indices = list(compress(range(len(union.names)), is_kept))
     return Layout(
         tuple(union.names[index] for index in indices),
         tuple(union.layers[index] for index in indices),

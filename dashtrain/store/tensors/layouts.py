@@ -55,11 +55,13 @@ class Layouts:
 
 def join_layouts(layouts: Iterable[Layout]) -> Layout:
     """Return a layout with every tensor and column of these layouts, in order of first appearance."""
+    # Most layouts are the same object, and comparing identities is much cheaper than comparing contents.
+    distinct_layouts = {id(layout): layout for layout in layouts}
+    if len(distinct_layouts) == 1:
+        return next(iter(distinct_layouts.values()))
     layers: dict[str, str] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     columns: dict[str, None] = {}
-    # Most layouts are the same object, and comparing identities is much cheaper than comparing contents.
-    distinct_layouts = {id(layout): layout for layout in layouts}
     for layout in distinct_layouts.values():
         layers.update(zip(layout.names, layout.layers, strict=True))
         shapes.update(zip(layout.names, layout.shapes, strict=True))
@@ -104,6 +106,8 @@ class Projection:
 
 def _match_names(target: Sequence[str], source: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Return the positions in `target`, and the positions in `source`, of the names that both have."""
+    if target is source:
+        return np.arange(len(target)), np.arange(len(source))
     source_positions = {name: position for position, name in enumerate(source)}
     in_target = [position for position, name in enumerate(target) if name in source_positions]
     in_source = [source_positions[target[position]] for position in in_target]

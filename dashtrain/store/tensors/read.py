@@ -39,6 +39,22 @@ class TensorReader(WorkerView):
         usual_kinds = [kind for kind in KINDS if kind in stored]
         return [*usual_kinds, *sorted(stored.difference(KINDS))]
 
+    def list_columns(self, kind: TableKind) -> set[str]:
+        """Return the columns that any current report of this worker has in its table of this kind."""
+        # An envelope's layout has all the columns of its reports, and an index holds its id. So only the few
+        # reports after the last envelope are read, however long the job is.
+        rows = self._query(
+            """WITH rolled_up AS (
+                   SELECT layout, last_step FROM _envelopes
+                   WHERE worker = :worker AND kind = :kind AND level = 0)
+               SELECT layout FROM rolled_up
+               UNION
+               SELECT layout FROM _tables WHERE worker = :worker AND kind = :kind AND current
+                   AND step > (SELECT coalesce(max(last_step), -1) FROM rolled_up)""",
+            kind=kind,
+        )
+        return {column for (layout_id,) in rows for column in self._layouts.read(layout_id).columns}
+
     def list_steps(self, kinds: Sequence[TableKind] = KINDS, *, within: StepRange = ALL_STEPS) -> Integers:
         """Return the steps at which this worker has a table of any of these kinds, in order."""
         first, last = within
@@ -133,7 +149,7 @@ class TensorReader(WorkerView):
         rows, uses_envelopes = histories.choose_rows(self._connection, owner, kind, buckets, within)
         cache, session_key = self._cache or (None, None)
         query_key = (session_key, owner, kind, within)
-        history = histories.assemble(self._connection, rows, columns, keep, cache, query_key)
+        history = histories.assemble(self._connection, self._layouts, rows, columns, keep, cache, query_key)
         if len(history.steps) > 2 * buckets:
             return histories.reduce_history(history, buckets)
         return History(history.steps, history.layout, history.cells, reduced=uses_envelopes)
@@ -149,7 +165,7 @@ class TensorReader(WorkerView):
             **self._bind(kind),
         )
         rows = [StoredRow("_tables", row_id, layout_id, (step,)) for row_id, layout_id, step in tables]
-        stored = histories.assemble(self._connection, rows, columns, keep)
+        stored = histories.assemble(self._connection, self._layouts, rows, columns, keep)
         cells = np.full((len(steps), *stored.cells.shape[1:]), np.nan)
         cells[np.searchsorted(steps, stored.steps)] = stored.cells
         return History(steps, stored.layout, cells)
@@ -177,16 +193,46 @@ class TensorReader(WorkerView):
             **self._bind(kind, ALL_STEPS if step is None else (step, step)),
         )
         for table_step, table_id, layout_id in tables:
-            names = self._layouts.read(layout_id).names
-            if name not in names:
-                continue
-            row = self._query("SELECT packed FROM _histograms WHERE table_id = :id", id=table_id).fetchone()
-            if row is None:
-                continue
-            bins = unpack_histogram(row[0], len(names), names.index(name))
-            if bins:
+            if bins := self._unpack_histogram(table_id, layout_id, name):
                 return table_step, bins
         return None
+
+    def read_histograms_of(self, kind: TableKind, name: str, steps: Sequence[int]) -> dict[int, Bins]:
+        """Return a tensor's histograms by step, for those of these steps at which it has one.
+
+        A table packs the histograms of all tensors into one value, so each of them is slow to read in a large
+        model. The cache therefore keeps those that the last call for this tensor has read.
+        """
+        tables = self._query(
+            f"""SELECT step, id, layout FROM _tables
+                WHERE {self._of_kind} AND step IN (SELECT value FROM json_each(:steps)) ORDER BY step""",
+            steps=json.dumps(steps),
+            **self._bind(kind),
+        )
+        cache, session_key = self._cache or (None, None)
+        query_key = ("histograms", session_key, self._find_owner(kind), kind, name)
+        previous_rows = (None if cache is None else cache.get(query_key)) or {}
+        rows = {}  # A row holds the bounds and then the counts. It is empty if there is no histogram.
+        histograms = {}
+        for step, table_id, layout_id in tables:
+            row = previous_rows.get(("_histograms", table_id))
+            if row is None:
+                bins = self._unpack_histogram(table_id, layout_id, name)
+                row = np.r_[bins.low, bins.high, bins.counts] if bins else np.zeros(0)
+            rows["_histograms", table_id] = row
+            if len(row):
+                histograms[step] = Bins(float(row[0]), float(row[1]), row[2:].astype(np.int64))
+        if cache is not None:
+            size = sum(row.nbytes for row in rows.values())
+            cache.put(query_key, rows, size + histories.CACHE_BYTES_PER_OBJECT * (len(rows) + 1))
+        return histograms
+
+    def _unpack_histogram(self, table_id: int, layout_id: int, name: str) -> Bins | None:
+        names = self._layouts.read(layout_id).names
+        if name not in names:
+            return None
+        row = self._query("SELECT packed FROM _histograms WHERE table_id = :id", id=table_id).fetchone()
+        return unpack_histogram(row[0], len(names), names.index(name)) if row else None
 
     @property
     def _of_kind(self) -> str:
