@@ -245,7 +245,8 @@
       setDropdown("session", selection?.session ?? null, sessionInDropdown);
       setDropdown("worker", selection?.worker ?? null, workerInDropdown);
     },
-    showLayer(_response, layer, layerInDropdown) {
+    showLayer(_response, searchText, choices, layer, layerInDropdown) {
+      callbacks.offerLayers(searchText, choices, layer, layerInDropdown); // A value must come after its option.
       setDropdown("layer-search", layer ?? null, layerInDropdown);
     },
     pickSession(session) {

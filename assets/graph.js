@@ -1,4 +1,4 @@
-// Styles the model graph, and scrolls it to the selected layer.
+// Styles the model graph, scrolls it to the selected layer, and fills the dropdown that finds a layer.
 // Cytoscape draws the graph on a canvas, where CSS does not apply, so this script reads the stylesheet's colours.
 
 (() => {
@@ -23,6 +23,17 @@
     const isVisible = position.y > pane.scrollTop && position.y < pane.scrollTop + pane.clientHeight;
     if (isVisible) return;
     pane.scrollTo({ top: position.y - pane.clientHeight / 2, left: position.x - pane.clientWidth / 2 });
+  }
+
+  // Returns the names that have all words of the search. Without a search, these are the names around `layer`.
+  function findLayers(names, searchText, layer, most) {
+    const words = searchText.toLowerCase().split(/\s+/).filter(Boolean);
+    if (words.length > 0) {
+      const matches = names.filter((name) => words.every((word) => name.toLowerCase().includes(word)));
+      return { found: matches.slice(0, most), hasMore: matches.length > most };
+    }
+    const start = Math.max(Math.min(names.indexOf(layer) - most / 2, names.length - most), 0);
+    return { found: names.slice(start, start + most), hasMore: names.length > most };
   }
 
   // The server registers these functions by name as clientside callbacks.
@@ -120,6 +131,19 @@
         ".inferred": { "line-style": "dashed", "line-dash-pattern": [4, 3] },
       };
       return Object.entries(styles).map(([selector, style]) => ({ selector, style }));
+    },
+
+    // Dash's dropdown indexes every substring of every option, which takes a second for 10,000 layers.
+    // So it gets only the options that it needs now. It must keep the selected layer, or it forgets its value.
+    offerLayers(search, choices, layer, layerInDropdown) {
+      if (!choices) return;
+      const { names, most, note } = choices;
+      const searchText = search ?? "";
+      const { found, hasMore } = findLayers(names, searchText, layerInDropdown ?? layer, most);
+      const offered = new Set([...found, layer, layerInDropdown, searchText.trim()]);
+      const options = names.filter((name) => offered.has(name)).map((name) => ({ label: name, value: name }));
+      if (hasMore) options.push({ label: note, value: "", search: searchText, disabled: true });
+      window.dash_clientside.set_props("layer-search", { options });
     },
 
     revealLayer(layer, elements) {

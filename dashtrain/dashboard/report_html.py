@@ -32,7 +32,7 @@ MAX_LAYER_SECTIONS = 3
 MAX_OTHER_SCALARS = 300
 _MAX_FILE_NAME = 100
 # The report leaves out elements of these classes.
-_OMITTED_CLASSES = {"controls", "filter", "link", "unseen"}
+_OMITTED_CLASSES = {"controls", "filter", "link", "preloader", "unseen"}
 _DRAW_SCRIPT = """(async () => {
   for (const [index, plot] of document.querySelectorAll(".plot").entries()) {
     const { data, layout } = FIGURES[index];

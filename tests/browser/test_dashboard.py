@@ -116,6 +116,47 @@ def test_a_click_on_a_node_shows_that_layers_charts(browser):
     eventually(lambda: fill() != light)
 
 
+def test_the_dropdown_holds_few_layers_of_a_large_model_and_finds_all(browser, monkeypatch):
+    monkeypatch.setattr("dashtrain.dashboard.pages.model.MAX_OFFERED_LAYERS", 4)
+    layers = [*(f"Block{number}.fc" for number in range(30)), "fc"]
+    with dashtrain.init() as session:
+        for step in (0, 100):
+            report_noise(session, step, [f"{layer}.weight" for layer in layers])
+    browser.open("model?layer=Block20.fc")
+    browser.wait_for_text("#layer-search", "Block20.fc")
+    note = "There are more. Type a part of a name to find them."
+
+    def wait_for_options(*texts):
+        script = "return [...document.querySelectorAll('.dash-dropdown-option')].map(row => row.textContent)"
+        eventually(lambda: browser.script(script) == list(texts))
+
+    def search(text):
+        eventually(
+            lambda: browser.script("return document.querySelector('.dash-dropdown-search')")
+        ).send_keys(text)
+
+    browser.click("#layer-search")
+    wait_for_options(*layers[18:22], note)
+    search("fc")  # The selected layer stays, and a whole name is found however many others contain it.
+    wait_for_options(*layers[:4], "Block20.fc", "fc", note)
+    search(" block29")
+    wait_for_options("Block29.fc")
+    browser.click(".dash-dropdown-option", "Block29.fc")
+    browser.wait_for_text("#layer-table h2", "Block29.fc")
+    browser.wait_for_text("#layer-search", "Block29.fc")
+    browser.driver.back()
+    browser.wait_for_text("#layer-search", "Block20.fc")
+
+
+def test_the_usual_labels_fit_into_the_margins_so_that_a_chart_is_drawn_only_once(browser):
+    record_layers(lambda step: 3)
+    browser.open("model")
+    script = """const plot = document.querySelector('#layer-gradients .js-plotly-plot');
+        return plot?.querySelector('.xtick') && [plot._fullLayout._size, plot.layout.margin]"""
+    used, planned = eventually(lambda: browser.script(script))
+    assert {side: used[side] for side in "lrtb"} == pytest.approx(planned, abs=1)
+
+
 def test_a_drag_zooms_the_whole_page_and_a_click_opens_a_layer(browser):
     with dashtrain.init() as session:
         for step in range(6000):

@@ -143,6 +143,14 @@ def graph(key: str, figure: Figure, *, zooms: bool = True, clicks: str = "") -> 
     )
 
 
+def chart_preloader() -> html.Div:
+    """Return a hidden chart for a page's skeleton.
+
+    Dash loads plotly.js only for the first chart. With this one, it does so while the server reads the data.
+    """
+    return html.Div(dcc.Graph(config=_GRAPH_CONFIG), className="preloader", hidden=True)  # type: ignore[arg-type]
+
+
 def card(
     title: str,
     body: Any,

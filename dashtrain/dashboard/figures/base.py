@@ -37,6 +37,10 @@ BOTTOM_MARK_HEIGHT = 0.025
 _MAX_NONFINITE_MARKS = 40
 _MAX_RESTART_MARKS = 20
 _X_TICKS = 8
+# If a label needs more room than these pixels, Plotly widens the margin, and draws the whole chart again.
+# That nearly doubles the time of a chart, so the usual labels must fit.
+_MARGINS = {"l": 54, "r": 20, "t": 8, "b": 28}
+_BOTTOM_MARGIN_WITH_TITLE = 36
 # These d3 formats are for hover texts. A logged scalar shows every figure that a float32 has.
 SCALAR_FORMAT = ",.7~g"
 STATISTIC_FORMAT = ",.5~g"
@@ -127,7 +131,7 @@ def make_figure(traces: list[Trace], **layout: Any) -> Figure:
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": "system-ui, sans-serif", "size": 11, "color": MUTED},
-        "margin": {"l": 46, "r": 12, "t": 8, "b": 24},
+        "margin": dict(_MARGINS),
         "separators": f".{formats.thousands_mark()}",
         "showlegend": False,
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemwidth": 30},
@@ -137,7 +141,8 @@ def make_figure(traces: list[Trace], **layout: Any) -> Figure:
         "annotations": [],
     }
     layout["xaxis"] = axis_defaults | {"showgrid": False} | layout.get("xaxis", {})
-    layout["yaxis"] = axis_defaults | layout.get("yaxis", {})
+    # The highest label always fits into the top margin, but Plotly would add a gap above it.
+    layout["yaxis"] = axis_defaults | {"automargin": "left+right"} | layout.get("yaxis", {})
     return {"data": traces, "layout": defaults | layout}
 
 
@@ -159,6 +164,7 @@ def make_step_figure(traces: list[Trace], axis: StepAxis, steps: Integers, **lay
         x_axis["dtick"] = 1  # Plotly would put ticks between the steps.
     figure = make_figure(traces, xaxis=x_axis, uirevision=f"{axis.subject} {axis.zoom}", **layout)
     figure["clock"] = axis.clock
+    figure["layout"]["margin"]["b"] = _BOTTOM_MARGIN_WITH_TITLE
     figure["layout"]["legend"]["uirevision"] = axis.subject
     if axis.own:
         figure["layout"]["xaxis"]["fixedrange"] = axis.own.zoom_table is None

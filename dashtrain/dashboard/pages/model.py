@@ -35,12 +35,14 @@ _COLOURINGS = {
     "gradient": _Statistic("gradients", "stdev"),
     "activation": _Statistic("activations", "stdev"),
 }
+# The dropdown lists this many layers at once, and its search finds the others. See `assets/graph.js`.
+MAX_OFFERED_LAYERS = 200
 _TARGETS: list[Target] = [
     ("graph", "elements"),
     ("graph", "style"),
     ("graph-colours", "children"),
     ("graph-key", "children"),
-    ("layer-search", "options"),
+    ("layer-choices", "data"),
     ("layer-shown", "data"),
     *slot_targets(layer.SLOTS),
 ]
@@ -60,7 +62,12 @@ def _skeleton(view: View) -> list[Any]:
         stylesheet=[],
         style={"width": "1px", "height": "1px"},
     )
-    search = dcc.Dropdown(id="layer-search", placeholder=_("Find a layer"), **widgets.dropdown_settings())
+    search = dcc.Dropdown(
+        id="layer-search",
+        placeholder=_("Find a layer"),
+        search_order="original",
+        **widgets.dropdown_settings(),
+    )
     pane = [
         html.Div(
             [
@@ -76,6 +83,8 @@ def _skeleton(view: View) -> list[Any]:
     return [
         html.H1(_("Model"), className="unseen"),
         dcc.Store(id="layer-shown"),
+        dcc.Store(id="layer-choices"),
+        widgets.chart_preloader(),
         html.Section(pane, className="card graph"),
         html.Div(layer.skeleton(), className="page detail"),
     ]
@@ -113,7 +122,11 @@ def _render_parts(subject: Subject) -> dict[Target, Any]:
         ("graph", "style"): {"width": f"{canvas.width}px", "height": f"{canvas.height}px"},
         ("graph-colours", "children"): widgets.segments("colour", colouring_labels, colouring),
         ("graph-key", "children"): _legend(graph, state) if graph.vertices else None,
-        ("layer-search", "options"): [vertex.name for vertex in graph.vertices],
+        ("layer-choices", "data"): {
+            "names": [vertex.name for vertex in graph.vertices],
+            "most": MAX_OFFERED_LAYERS,
+            "note": _("There are more. Type a part of a name to find them."),
+        },
         ("layer-shown", "data"): selected_name,
         **fill_slots(layer.render(subject, graph, vertex)),
     }

@@ -42,6 +42,7 @@ _SLOTS = (
 def _skeleton(view: View) -> list[Any]:
     return [
         html.H1(_("Overview"), className="unseen"),
+        widgets.chart_preloader(),
         html.Div(id="notices", className="notices"),
         coverage.skeleton(),
         html.Div(id="to-report", className="controls"),

@@ -129,9 +129,9 @@ def _register_clientside_callbacks(app: Dash) -> None:
         State("session", "value"),
         State("worker", "value"),
     )
-    bind(
-        "showLayer", Input("model-seen", "data"), State("layer-shown", "data"), State("layer-search", "value")
-    )
+    layers = [State("layer-choices", "data"), State("layer-shown", "data"), State("layer-search", "value")]
+    bind("showLayer", Input("model-seen", "data"), State("layer-search", "search_value"), *layers)
+    bind("offerLayers", Input("layer-search", "search_value"), *layers)
     bind("tapNode", Input("graph", "tapNodeData"))
     bind("revealLayer", Input("layer-shown", "data"), State("graph", "elements"))
     bind("graphStyle", Output("graph", "stylesheet"), Input("dark", "data"), at_start=True)
