@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dashtrain.core.names import natural_key
-from dashtrain.core.records import Floats, Spans
+from dashtrain.core.records import Floats, Integers, Spans
 
 MAX_SPAN_NAMES = 100
 
@@ -50,6 +50,19 @@ SpanArray: TypeAlias = NDArray[Any]
 # It is a plain tuple, because a job makes several in every training step.
 SpanRow: TypeAlias = tuple[str, int, float, float, int, bool]
 _ROW_FIELDS = 6
+# The intervals of shorter spans are listed one by one. For all spans, that list could fill the memory.
+_MAX_LISTED_INTERVALS = 32
+
+
+class SpanColumns(NamedTuple):
+    """Spans as arrays, with one value for each span."""
+
+    name_indices: Integers
+    steps: Integers
+    starts: Floats
+    durations: Floats
+    examples: Integers
+    is_within_step: NDArray[np.bool_]  # It is false for a span that covers several steps.
 
 
 def phase_key(name: str) -> tuple[object, ...]:
@@ -65,22 +78,38 @@ def phase_key(name: str) -> tuple[object, ...]:
 
 def pack_spans(rows: Sequence[SpanRow], offset_seconds: float = 0.0) -> Spans:
     """Return the rows as a record, sorted by start. `offset_seconds` is added to each start."""
+    return pack_columns(*as_columns(rows), offset_seconds)
+
+
+def as_columns(rows: Sequence[SpanRow]) -> tuple[list[str], SpanColumns]:
+    """Return the names of the rows, and their columns."""
     # `zip(*rows)` would create an iterator for each row, and so trigger full garbage collections.
     columns = [list(map(itemgetter(index), rows)) for index in range(_ROW_FIELDS)]
-    names, steps, start_list, duration_list, examples, covers_several_steps = columns
+    names, steps, starts, durations, examples, covers_several_steps = columns
     name_indices = {name: index for index, name in enumerate(dict.fromkeys(names))}
-    starts = np.array(start_list)
-    durations = np.array(duration_list)
-    is_within_step = ~np.array(covers_several_steps)
+    return list(name_indices), SpanColumns(
+        name_indices=np.array([name_indices[name] for name in names], np.int64),
+        steps=np.array(steps, np.int64),
+        starts=np.array(starts, np.float64),
+        durations=np.array(durations, np.float64),
+        examples=np.array(examples, np.int64),
+        is_within_step=~np.array(covers_several_steps, bool),
+    )
 
-    spans = np.zeros(len(rows), SPAN)
-    spans["name"] = [name_indices[name] for name in names]
-    spans["step"] = steps
+
+def pack_columns(names: list[str], columns: SpanColumns, offset_seconds: float = 0.0) -> Spans:
+    """Do what `pack_spans` does, for columns. It is fastest if the spans are nearly sorted already."""
+    starts = columns.starts
+    durations = columns.durations
+    is_within_step = columns.is_within_step
+    spans = np.zeros(len(starts), SPAN)
+    spans["name"] = columns.name_indices
+    spans["step"] = columns.steps
     spans["start"] = starts + offset_seconds
     spans["duration"] = durations
     spans["own"][is_within_step] = own_seconds(starts[is_within_step], durations[is_within_step])
-    spans["examples"] = examples
-    return Spans(list(name_indices), spans[np.lexsort((-durations, starts))].tobytes())
+    spans["examples"] = columns.examples
+    return Spans(names, spans.take(_order_by_start(starts, durations)).tobytes())
 
 
 def own_seconds(starts: Floats, durations: Floats) -> Floats:
@@ -88,14 +117,34 @@ def own_seconds(starts: Floats, durations: Floats) -> Floats:
 
     Each moment belongs to the open span that began last. If two began together, it belongs to the shorter.
     """
-    ends = starts + durations
-    edges = np.unique(np.concatenate([starts, ends]))
-    order = np.lexsort((-durations, starts))
-    first_intervals = edges.searchsorted(starts[order]).tolist()
-    end_intervals = edges.searchsorted(ends[order]).tolist()
-    # Each span claims the intervals between its edges, and later spans overwrite earlier ones.
-    no_owner = len(starts)
-    owners = np.full(max(len(edges) - 1, 0), no_owner)
-    for index, first, end in zip(order.tolist(), first_intervals, end_intervals, strict=True):
-        owners[first:end] = index
-    return np.bincount(owners, np.diff(edges), no_owner + 1)[:no_owner].astype(np.float64)
+    order = _order_by_start(starts, durations)
+    # The starts and ends of all spans divide the time into intervals. Some of these have no length.
+    edges = np.concatenate([starts[order], (starts + durations)[order]])
+    edge_order = np.argsort(edges, kind="stable")
+    edge_positions = np.empty_like(edge_order)
+    edge_positions[edge_order] = np.arange(len(edges))
+    owners = _find_owners(edge_positions[: len(order)], edge_positions[len(order) :])
+    seconds = np.empty(len(order))
+    seconds[order] = np.bincount(owners + 1, np.diff(edges[edge_order]), len(order) + 1)[1:]
+    return seconds
+
+
+def _order_by_start(starts: Floats, durations: Floats) -> Integers:
+    """Of spans that begin together, the longest comes first."""
+    # Complex numbers sort by both parts. Unlike `lexsort`, that takes one pass if they are in order already.
+    return np.argsort(starts - 1j * durations, kind="stable")
+
+
+def _find_owners(firsts: Integers, ends: Integers) -> Integers:
+    """Return for each interval the last span that covers it, or -1. A span covers `first` up to `end`."""
+    owners = np.full(max(2 * len(firsts) - 1, 0), -1)
+    lengths = (ends - firsts).clip(0)
+    is_long = lengths > _MAX_LISTED_INTERVALS
+    for span in np.flatnonzero(is_long).tolist():
+        owners[firsts[span] : ends[span]] = span
+    lengths[is_long] = 0
+    listed_spans = np.arange(len(firsts)).repeat(lengths)
+    first_entries = lengths.cumsum() - lengths
+    listed_intervals = np.arange(len(listed_spans)) + (firsts - first_entries)[listed_spans]
+    np.maximum.at(owners, listed_intervals, listed_spans)
+    return owners

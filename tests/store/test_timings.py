@@ -77,14 +77,15 @@ def test_a_resume_replaces_the_spans_from_its_step_on(attempts, store):
     assert summary(store)[0].table("step", "steps").sum() == 24
 
 
+@pytest.mark.parametrize("count", [0, 1, 20, 200])
 @pytest.mark.parametrize("seed", range(5))
-def test_each_moment_belongs_to_the_span_that_began_last(seed):
+def test_each_moment_belongs_to_the_span_that_began_last(seed, count):
     random = np.random.default_rng(seed)
-    starts = random.permutation(60)[:20].astype(float)
-    lengths = random.integers(0, 25, 20).astype(float)
-    wanted = np.zeros(20)
+    starts = random.integers(0, 60, count).astype(float)
+    lengths = random.integers(0, 25, count).astype(float)
+    wanted = np.zeros(count)
     for moment in np.arange(0.5, 100):
         open_now = np.flatnonzero((starts < moment) & (moment < starts + lengths))
         if len(open_now):
-            wanted[open_now[starts[open_now].argmax()]] += 1
+            wanted[max(open_now, key=lambda span: (starts[span], -lengths[span], span))] += 1
     assert own_seconds(starts, lengths).tolist() == wanted.tolist()

@@ -45,6 +45,7 @@ class StepTotals(NamedTuple):
     empty_tasks: Integers  # The number of tasks that got no data.
     bins: Entries  # There is one `BIN` for each name in each step.
     step_indices: Integers  # For each of the `bins`, the index of its step in `steps`.
+    span_bounds: Integers  # The index of each step's first span, and then the number of spans.
 
 
 def find_block_starts(steps: Integers, newest_step: int) -> Integers:
@@ -59,7 +60,7 @@ def find_block_starts(steps: Integers, newest_step: int) -> Integers:
 
 
 def sum_by_step(spans: SpanArray, name_ids: Mapping[str, int]) -> StepTotals:
-    """Add up the spans of each step. `name_ids` must have the names of the spans and `SUMMED_NAMES`.
+    """Add up spans that are sorted by step. `name_ids` must have their names and `SUMMED_NAMES`.
 
     In the result, `STEP` is the whole time of a step, `BUSY` is that time without the waiting, and `OTHER` is
     the time that no phase covers.
@@ -67,16 +68,18 @@ def sum_by_step(spans: SpanArray, name_ids: Mapping[str, int]) -> StepTotals:
     # The sums are computed in tables that have a row for each name and a column for each step.
     sorted_ids = np.array(sorted(name_ids.values()))
     row_of = {name: int(sorted_ids.searchsorted(name_id)) for name, name_id in name_ids.items()}
-    steps, span_columns = np.unique(spans["step"], return_inverse=True)
+    span_bounds = np.append(find_group_starts(spans["step"]), len(spans))
+    steps = spans["step"][span_bounds[:-1]]
+    span_columns = np.arange(len(steps)).repeat(span_bounds[1:] - span_bounds[:-1])
     flat_indices = sorted_ids.searchsorted(spans["name"]) * len(steps) + span_columns
 
     def sum_into_table(values: NDArray[Any]) -> Floats:
         sums = np.bincount(flat_indices, values, len(sorted_ids) * len(steps))
-        return sums.astype(np.float64).reshape(len(sorted_ids), -1)
+        return sums.astype(np.float64, copy=False).reshape(len(sorted_ids), -1)
 
     seconds = sum_into_table(spans["duration"])
     own = sum_into_table(spans["own"])
-    examples = sum_into_table(spans["examples"].clip(0))
+    examples = sum_into_table(np.maximum(spans["examples"], 0))
 
     step_seconds = own.sum(axis=0)
     uncovered_seconds = own[row_of[STEP]] + own[row_of[TASK]]
@@ -87,14 +90,15 @@ def sum_by_step(spans: SpanArray, name_ids: Mapping[str, int]) -> StepTotals:
         table[row_of[BUSY]] = step_seconds - waiting_seconds
         table[row_of[STEP]] = step_seconds
 
-    rows, columns = np.nonzero(seconds > 0)
-    durations = seconds[rows, columns]
-    bins = np.ones(len(rows), BIN)  # The field `steps` stays 1.
-    bins["name"] = sorted_ids[rows]
-    bins["own"] = own[rows, columns]
+    has_time = seconds > 0
+    durations = seconds[has_time]
+    bins = np.empty(len(durations), BIN)
+    bins["name"] = sorted_ids.repeat(has_time.sum(axis=1))
+    bins["steps"] = 1
+    bins["own"] = own[has_time]
     bins["seconds"] = durations
     bins["longest"] = durations
-    bins["bin"] = np.floor(BINS_PER_OCTAVE * np.log2(durations.clip(_MIN_SECONDS)))
+    bins["bin"] = np.floor(BINS_PER_OCTAVE * np.log2(np.maximum(durations, _MIN_SECONDS)))
 
     is_empty_task = (spans["name"] == name_ids[TASK]) & (spans["examples"] == 0)
     return StepTotals(
@@ -103,7 +107,8 @@ def sum_by_step(spans: SpanArray, name_ids: Mapping[str, int]) -> StepTotals:
         examples=examples.max(axis=0).astype(np.int64),
         empty_tasks=np.bincount(span_columns[is_empty_task], minlength=len(steps)),
         bins=bins,
-        step_indices=columns,
+        step_indices=np.broadcast_to(np.arange(len(steps)), has_time.shape)[has_time],
+        span_bounds=span_bounds,
     )
 
 
@@ -115,15 +120,15 @@ def merge_bins(blocks: Integers, bins: Entries) -> tuple[Integers, Entries]:
     block_and_name = (blocks << _NAME_BITS) + bins["name"].astype(np.int64)
     keys = (block_and_name << _BIN_BITS) + bins["bin"] + _BIN_OFFSET
     order = np.argsort(keys, kind="stable")
-    starts = _find_group_starts(keys[order])
-    merged = bins[order[starts]]
-    _sum_groups(merged, bins[order], starts)
+    starts = find_group_starts(keys[order])
+    merged = bins.take(order[starts])
+    _sum_groups(merged, bins.take(order), starts)
     return blocks[order[starts]], merged
 
 
 def sum_into_cells(blocks: Integers, bins: Entries, step_name_id: int) -> tuple[Integers, Entries]:
     """Sum the result of `merge_bins` into a `CELL` for each block and name. Return the blocks and cells."""
-    starts = _find_group_starts((blocks << _NAME_BITS) + bins["name"])
+    starts = find_group_starts((blocks << _NAME_BITS) + bins["name"])
     cell_blocks = blocks[starts]
     cells = np.zeros(len(starts), CELL)
     cells["name"] = bins["name"][starts]
@@ -138,13 +143,16 @@ def sum_into_cells(blocks: Integers, bins: Entries, step_name_id: int) -> tuple[
     median_position = (block_steps - 1) // 2 - steps_without_name
     cumulative_steps = np.cumsum(bins["steps"])
     steps_before_cell = cumulative_steps[starts] - bins["steps"][starts]
-    median_bins = bins[cumulative_steps.searchsorted(steps_before_cell + median_position, "right")]
+    median_bins = bins.take(cumulative_steps.searchsorted(steps_before_cell + median_position, "right"))
     cells["typical"] = np.where(median_position < 0, 0, median_bins["own"] / median_bins["steps"])
     return cell_blocks, cells
 
 
-def _find_group_starts(sorted_keys: Integers) -> Integers:
-    return np.flatnonzero(np.diff(sorted_keys, prepend=-1))
+def find_group_starts(sorted_keys: Integers) -> Integers:
+    """Return the index at which each run of equal keys begins."""
+    is_start = np.ones(len(sorted_keys), bool)
+    is_start[1:] = sorted_keys[1:] != sorted_keys[:-1]
+    return is_start.nonzero()[0]
 
 
 def _sum_groups(result: Entries, entries: Entries, starts: Integers) -> None:

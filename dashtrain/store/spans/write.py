@@ -1,7 +1,9 @@
 """Writes spans. All spans go into the summary, and those of the newest and slowest steps are also kept."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,16 +25,19 @@ _STEPS_PER_CHUNK = 10_000  # This limits memory, because `sum_by_step` makes tab
 def append_spans(connection: Connection, attempt: Attempt, record: Spans) -> None:
     """Store the spans, except those at steps where a later attempt has taken over."""
     spans = np.frombuffer(record.packed, SPAN)
-    spans = spans[spans["step"] < attempt.taken_over_at]
+    # `compress` and `take` copy whole records. An index copies field by field, which is ten times slower.
+    spans = spans.compress(spans["step"] < attempt.taken_over_at)
     if not len(spans):
         return
     name_ids = _store_names(connection, [*record.names, *SUMMED_NAMES])
     _replace_indices_with_ids(spans, record.names, name_ids)
     _keep_recent(connection, attempt.worker, spans[-(RECENT_SPANS + SPANS_PER_ROW) :])
 
-    spans = spans[np.argsort(spans["step"], kind="stable")]
-    step_boundaries = np.flatnonzero(np.diff(spans["step"])) + 1
-    for chunk in np.split(spans, step_boundaries[_STEPS_PER_CHUNK::_STEPS_PER_CHUNK]):
+    steps = spans["step"]
+    if (steps[1:] < steps[:-1]).any():
+        spans = spans.take(np.argsort(steps, kind="stable"))
+    step_starts = rollup.find_group_starts(spans["step"])
+    for chunk in _split(spans, step_starts[_STEPS_PER_CHUNK::_STEPS_PER_CHUNK]):
         totals = rollup.sum_by_step(chunk, name_ids)
         _add_to_summary(connection, attempt.worker, totals, name_ids[STEP])
         _keep_slowest(connection, attempt.worker, chunk, totals)
@@ -87,7 +92,7 @@ def _store_names(connection: Connection, names: list[str]) -> dict[str, int]:
 def _replace_indices_with_ids(array: Entries, names: Sequence[str], name_ids: Mapping[str, int]) -> None:
     """Change the field `name` in place, from an index into a record's `names` to an id in the store."""
     ids_by_index = np.array([name_ids[name] for name in names])
-    array["name"] = ids_by_index[array["name"]]
+    array["name"] = ids_by_index.take(array["name"])
 
 
 def _add_to_summary(connection: Connection, worker: int, totals: StepTotals, step_name_id: int) -> None:
@@ -96,24 +101,26 @@ def _add_to_summary(connection: Connection, worker: int, totals: StepTotals, ste
         "SELECT json_group_array(first_step), coalesce(max(last_step), 0) FROM _timings WHERE worker = ?",
         (worker,),
     ).fetchone()
-    stored_first_steps = np.array(json.loads(listing), np.int64)
+    first_steps = json.loads(listing)
     newest_step = max(newest_stored_step, int(totals.steps[-1]))
 
     # A block must be written again if it gets new steps, or if several stored blocks now fall into it.
-    stored_starts = rollup.find_block_starts(stored_first_steps, newest_step)
-    starts, stored_per_block = np.unique(stored_starts, return_counts=True)
+    stored_starts = rollup.find_block_starts(np.array(first_steps, np.int64), newest_step).tolist()
     new_starts = rollup.find_block_starts(totals.steps, newest_step)
-    changed_starts = np.union1d(starts[stored_per_block > 1], new_starts)
-    outdated_first_steps = stored_first_steps[np.isin(stored_starts, changed_starts)]
-    stored_counts, stored_bins = _remove_blocks(connection, worker, outdated_first_steps)
+    changed = {start for start, count in Counter(stored_starts).items() if count > 1}
+    changed.update(new_starts[rollup.find_group_starts(new_starts)].tolist())
+    changed_starts = np.array(sorted(changed))
+    outdated = [step for step, start in zip(first_steps, stored_starts, strict=True) if start in changed]
+    stored_counts, stored_bins = _remove_blocks(connection, worker, outdated)
 
     # A piece is a new step or a stored block. Its four counts are its first step, its last step, its examples
     # and its empty tasks.
     new_counts = np.column_stack([totals.steps, totals.steps, totals.examples, totals.empty_tasks])
     piece_counts = np.concatenate([new_counts, stored_counts])
-    piece_blocks = changed_starts.searchsorted(rollup.find_block_starts(piece_counts[:, 0], newest_step))
+    piece_starts = np.concatenate([new_starts, rollup.find_block_starts(stored_counts[:, 0], newest_step)])
+    piece_blocks = changed_starts.searchsorted(piece_starts)
 
-    bins = np.frombuffer(b"".join([totals.bins.tobytes(), *stored_bins]), BIN)
+    bins = np.frombuffer(b"".join([totals.bins.view(np.uint8).data, *stored_bins]), BIN)
     if not len(bins):
         return
     bins_per_stored_block = np.array([len(packed) // BIN.itemsize for packed in stored_bins], np.int64)
@@ -133,11 +140,11 @@ def _add_to_summary(connection: Connection, worker: int, totals: StepTotals, ste
 
 
 def _remove_blocks(
-    connection: Connection, worker: int, first_steps: Integers
+    connection: Connection, worker: int, first_steps: list[int]
 ) -> tuple[Integers, list[bytes]]:
     """Delete these blocks. Return a row of four counts for each of them, and their packed bins."""
     blocks = "FROM _timings WHERE worker = ? AND first_step IN (SELECT value FROM json_each(?))"
-    values = (worker, str(first_steps.tolist()))
+    values = (worker, str(first_steps))
     rows = connection.execute(
         f"SELECT bins, first_step, last_step, examples, empty {blocks}", values
     ).fetchall()
@@ -150,7 +157,7 @@ def _combine_counts(piece_blocks: Integers, piece_counts: Integers, block_count:
     """Return four lists with a value for each block: first step, last step, examples and empty tasks."""
     order = np.argsort(piece_blocks, kind="stable")
     starts = piece_blocks[order].searchsorted(np.arange(block_count))
-    first_steps, last_steps, examples, empty_tasks = piece_counts[order].T
+    first_steps, last_steps, examples, empty_tasks = piece_counts.take(order, 0).T
     return [
         np.minimum.reduceat(first_steps, starts).tolist(),
         np.maximum.reduceat(last_steps, starts).tolist(),
@@ -161,7 +168,12 @@ def _combine_counts(piece_blocks: Integers, piece_counts: Integers, block_count:
 
 def _pack_by_block(blocks: Integers, entries: Entries, block_count: int) -> list[bytes]:
     boundaries = blocks.searchsorted(np.arange(1, block_count))
-    return [block_entries.tobytes() for block_entries in np.split(entries, boundaries)]
+    return [block_entries.tobytes() for block_entries in _split(entries, boundaries)]
+
+
+def _split(entries: Entries, boundaries: Integers) -> list[Entries]:
+    """Do what `np.split` does, which takes ten times as long for each part."""
+    return [entries[start:end] for start, end in pairwise([0, *boundaries.tolist(), len(entries)])]
 
 
 def _keep_recent(connection: Connection, worker: int, spans: SpanArray) -> None:
@@ -172,7 +184,8 @@ def _keep_recent(connection: Connection, worker: int, spans: SpanArray) -> None:
     for start in range(0, len(spans), SPANS_PER_ROW):
         row_spans = spans[start : start + SPANS_PER_ROW]
         span_count += len(row_spans)
-        rows.append(_make_row(worker, row_spans, is_slow=False, place=span_count))
+        steps = row_spans["step"]
+        rows.append((worker, False, span_count, int(steps.min()), int(steps.max()), row_spans.tobytes()))
     connection.execute(
         "DELETE FROM _spans WHERE worker = ? AND slow = 0 AND place <= ?", (worker, span_count - RECENT_SPANS)
     )
@@ -188,17 +201,13 @@ def _keep_slowest(connection: Connection, worker: int, spans: SpanArray, totals:
     if not len(indices):
         return
     indices = indices[np.argsort(totals.seconds[indices])[-SLOWEST_STEPS:]]
-    spans = spans[np.isin(spans["step"], totals.steps[indices])]
     rows = []
-    for index in indices:
-        step_spans = spans[spans["step"] == totals.steps[index]][:SPANS_PER_ROW]
-        rows.append(_make_row(worker, step_spans, is_slow=True, place=float(totals.seconds[index])))
+    for index in indices.tolist():
+        step = int(totals.steps[index])
+        step_spans = spans[totals.span_bounds[index] : totals.span_bounds[index + 1]][:SPANS_PER_ROW]
+        rows.append((worker, True, float(totals.seconds[index]), step, step, step_spans.tobytes()))
     execute_rows(connection, "INSERT INTO _spans {rows}", rows)
     connection.execute(
         f"DELETE FROM _spans WHERE rowid IN (SELECT rowid {slowest_first} LIMIT -1 OFFSET {SLOWEST_STEPS})",
         (worker,),
     )
-
-
-def _make_row(worker: int, spans: SpanArray, *, is_slow: bool, place: float) -> tuple[object, ...]:
-    return worker, is_slow, place, int(spans["step"].min()), int(spans["step"].max()), spans.tobytes()
