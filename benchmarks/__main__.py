@@ -13,6 +13,7 @@ NAMES = (
     "scalars",
     "media",
     "overhead",
+    "background",
     "inspection",
     "transformer_signals",
     "keras_overhead",

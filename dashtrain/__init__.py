@@ -89,7 +89,9 @@ def __getattr__(name: str) -> object:
         return import_module("dashtrain.errors")
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'dashtrain' has no attribute {name!r}")
-    value = getattr(import_module(f"dashtrain.{_MODULE_BY_NAME[name]}"), name)
+    from dashtrain.startup.collector import load_module
+
+    value = getattr(load_module(f"dashtrain.{_MODULE_BY_NAME[name]}"), name)
     globals()[name] = value
     return value
 

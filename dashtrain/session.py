@@ -24,6 +24,7 @@ from dashtrain.recording.timing.clocks import TimeSource, checked_source
 from dashtrain.recording.timing.fetching import Timed
 from dashtrain.recording.values import as_integer
 from dashtrain.settings import StorePath
+from dashtrain.startup.collector import load_module
 from dashtrain.transport.address import locate
 
 # `dashtrain.capture` imports torch, so this module imports it only inside the functions that need it.
@@ -154,10 +155,8 @@ class Session:
         _session_by_model[unwrap(model)] = self
         run.recorder.provenance.note_model(model)
         with run.recorder.faults.guard("watching the model"):
-            from dashtrain.capture.watcher import Watcher
-
             if run.watcher is None:
-                run.watcher = Watcher(run.recorder)
+                run.watcher = load_module("dashtrain.capture.watcher").Watcher(run.recorder)
             run.watcher.add(model, list_optimizers(optimizer), scaler, prefix)
         return self
 

@@ -8,6 +8,7 @@ import threading
 from typing import Any
 
 from dashtrain.attach.guard import guard
+from dashtrain.startup.collector import load_module
 
 
 def install(torch: Any) -> None:
@@ -23,9 +24,7 @@ def install(torch: Any) -> None:
             if attacher is None:
                 if torch.Tensor.backward is first_backward:
                     torch.Tensor.backward = original_backward
-                from dashtrain.attach.attacher import Attacher
-
-                attacher = Attacher()
+                attacher = load_module("dashtrain.attach.attacher").Attacher()
         return attacher
 
     @functools.wraps(original_init)

@@ -223,16 +223,18 @@ class LossTrend:
         peak_margin = max(
             _PEAK_NOISE_FACTOR * noise, self._brief_share * progress, _PEAK_TREND_SHARE * abs(trend)
         )
-        # The unfinished block overlaps the block before it, whose spike must not count twice.
-        new_values = block[1, block[0] > self._previous_block[0].max(initial=-1)]
         is_high = level > trend + margin
-        if is_high or new_values.max() > trend + peak_margin:
+        if is_high or (peak > trend + peak_margin and self._find_new_peak(block) > trend + peak_margin):
             scale = max(abs(self.start), abs(trend), _MEDIAN_NOISE_FACTOR * noise)
             onset, high_step = self._find_onset(block, margin, from_peak=not is_high)
             self.excursion = Excursion(onset, high_step, trend, margin, scale, peak, last_step=0, levels=[])
         else:
             self._trend += (level - trend) * (_FALLING_WEIGHT if level < trend else _RISING_WEIGHT)
             self._noise += (jitter - noise) * _NOISE_WEIGHT
+
+    def _find_new_peak(self, block: Floats) -> float:
+        """The unfinished block overlaps the block before it, whose spike must not count twice."""
+        return float(block[1, block[0] > self._previous_block[0].max(initial=-1)].max())
 
     def _follow_excursion(
         self, excursion: Excursion, block: Floats, level: float, peak: float, jitter: float

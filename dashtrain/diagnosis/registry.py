@@ -9,9 +9,11 @@ from dashtrain.core.findings import Finding
 from dashtrain.diagnosis import rules
 from dashtrain.diagnosis.built_in import BuiltInRule
 from dashtrain.diagnosis.failures import RuleFailed
+from dashtrain.startup.collector import loading_modules
 
 
 @cache
+@loading_modules()
 def built_in_rules() -> Mapping[str, type[BuiltInRule]]:
     """Return every built-in rule by its name, ordered by file and then by position in the file."""
     rule_by_name: dict[str, type[BuiltInRule]] = {}

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from dashtrain.core.records import Batch, Origin, Points, Record, Status
+from dashtrain.core.records import Batch, Facts, Origin, Points, Record, Status
 from dashtrain.kernels import Later
 from dashtrain.recording.delivery.delivery import Delivery
+from dashtrain.recording.delivery.pacing import Pacer
 from dashtrain.recording.diagnosing import JobDiagnosis
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.incidents.signals import SIGNALS
@@ -87,6 +88,8 @@ class Writer:
         # By name: the step that is being averaged, the sum of its values, and their number.
         self._running_means: dict[str, tuple[int, float, int]] = {}
         self._packing_seconds = 0.0  # This thread's processor time in the rounds that had a report.
+        self._pacer = Pacer()
+        self._unsent_incidents: Facts | None = None
         self._sequence = 0
         self._is_ending = False
         self._has_closed = threading.Event()
@@ -240,12 +243,25 @@ class Writer:
 
     def _write(self, status: Status, *, urgent: bool) -> None:
         """Do one round. If `urgent`, somebody waits for its batches to be stored."""
+        with self._faults.guard("watching for a hang", dropped=0):
+            if incidents := self._sources.incidents.take_news(status, self._get_period()):
+                self._unsent_incidents = incidents
+        if not urgent and self._may_hold():
+            return
+        self._pacer.note_release(time.monotonic())
         cpu_time_before = time.thread_time()
         deferred_before = self._deferred_out
         with self._faults.guard("writing"):
             self._send_queued(status, urgent)
         if self._deferred_out != deferred_before:
             self._packing_seconds += time.thread_time() - cpu_time_before
+
+    def _may_hold(self) -> bool:
+        """Return whether this round may leave what is queued to the next one."""
+        if self._unsent_incidents or not (self._sources.incidents.has_stepped and self.delivery.is_caught_up):
+            return False
+        queued_values = self._values_in - self._values_out + self._deferred_in - self._deferred_out
+        return self._pacer.may_hold(time.monotonic(), self._get_period(), queued_values)
 
     def _send_queued(self, status: Status, urgent: bool) -> None:
         """Send what is queued now. What is queued in the meantime waits for the next round."""
@@ -310,8 +326,9 @@ class Writer:
         with self._faults.guard("packing the spans"):
             if spans := self._sources.timeline.take(self.clock.offset, urgent=urgent):
                 records.append(spans)
-        with self._faults.guard("watching for a hang", dropped=0):
-            if incidents := self._sources.incidents.take_news(status, self._get_period()):
+        with self._faults.guard("recording a crash or a hang", dropped=0):
+            if incidents := self._unsent_incidents:
+                self._unsent_incidents = None
                 records.append(provenance.mask_facts(incidents))
         with self._faults.guard("recording the console", dropped=0):
             records += provenance.take_console(self.delivery, self.clock.offset, status, is_urgent=urgent)

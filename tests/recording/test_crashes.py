@@ -15,7 +15,6 @@ from dashtrain.cli import main
 from dashtrain.core.incidents import MAX_FRAMES, MAX_MESSAGE_LENGTH
 from dashtrain.dashboard.report import render_report
 from dashtrain.recording.incidents.watch import IncidentWatch
-from dashtrain.recording.writer import Writer
 from tests.helpers import eventually, one, rows, run_script, start_script
 from tests.hosted import destination, mock_server
 from tests.viewer import Viewer
@@ -65,7 +64,7 @@ def test_a_muted_crash_is_silent(capsys):
 def test_a_crash_in_the_very_first_batch_is_muted_too(monkeypatch, capsys):
     """The writer's first round is made to begin as early as it can, and to last until the crash."""
     has_begun, has_crashed = threading.Event(), threading.Event()
-    start_thread, read_sources = threading.Thread.start, Writer._read_sources
+    start_thread, take_news = threading.Thread.start, IncidentWatch.take_news
     record_error = IncidentWatch.record_error
 
     def start_and_wait(thread):
@@ -73,10 +72,10 @@ def test_a_crash_in_the_very_first_batch_is_muted_too(monkeypatch, capsys):
         if thread.name == "dashtrain-writer":
             assert has_begun.wait(30)
 
-    def read_after_the_crash(writer, *arguments):
+    def read_after_the_crash(watch, *arguments):
         has_begun.set()
         assert has_crashed.wait(30)
-        return read_sources(writer, *arguments)
+        return take_news(watch, *arguments)
 
     def record_and_release(watch, error):
         record_error(watch, error)
@@ -84,7 +83,7 @@ def test_a_crash_in_the_very_first_batch_is_muted_too(monkeypatch, capsys):
         eventually(lambda: rows(dashtrain.read().sessions()))
 
     monkeypatch.setattr(threading.Thread, "start", start_and_wait)
-    monkeypatch.setattr(Writer, "_read_sources", read_after_the_crash)
+    monkeypatch.setattr(IncidentWatch, "take_news", read_after_the_crash)
     monkeypatch.setattr(IncidentWatch, "record_error", record_and_release)
     assert crash(ValueError(), stats=dashtrain.StatsConfig(rules={"crash": "off"})) == []
     assert capsys.readouterr().err == ""

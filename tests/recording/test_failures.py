@@ -278,7 +278,7 @@ def test_warnings_as_errors_do_not_end_the_job():
 
 
 @pytest.mark.slow
-def test_a_killed_job_keeps_all_but_its_last_second_and_turns_lost():
+def test_a_job_that_is_killed_a_second_after_its_last_step_keeps_all_and_turns_lost():
     script = """
         import sys, time, dashtrain
         session = dashtrain.init(id=sys.argv[1])

@@ -14,9 +14,11 @@ from dashtrain.capture.inspection import checks
 from dashtrain.capture.inspection.check import Check, Job
 from dashtrain.capture.inspection.events import FunctionCall
 from dashtrain.kernels import hide_from_dispatch_modes, is_capturing
+from dashtrain.startup.collector import loading_modules
 
 
 @cache
+@loading_modules()
 def list_check_types() -> list[type[Check]]:
     """Return the checks in the modules of `checks/`."""
     check_types = []

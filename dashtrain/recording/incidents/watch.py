@@ -32,6 +32,7 @@ class IncidentWatch:
 
     Attributes:
         wants_step_stack: Whether the training thread should call `note_step` at the end of its next step.
+        has_stepped: Whether the job has taken a step between the last two calls of `take_news`.
         open_spans: The names of the user's spans that have begun and not ended.
         batch_shapes: The shapes of the batches so far, if anything watches a model.
     """
@@ -41,6 +42,7 @@ class IncidentWatch:
     ) -> None:
         """Call this on the thread that opens the session. Without `hang_seconds`, pauses are not watched."""
         self.wants_step_stack = True
+        self.has_stepped = False
         self.open_spans: list[str] = []
         self.batch_shapes = BatchShapes()
         self._clock = clock
@@ -118,7 +120,8 @@ class IncidentWatch:
         seconds = min(time.monotonic() - self._looked_at, period + _LATE_ROUND_SECONDS)
         self._looked_at = time.monotonic()
         steps = self._read_steps()
-        if steps != self._seen_steps:
+        self.has_stepped = steps != self._seen_steps
+        if self.has_stepped:
             self._seen_steps = steps
             self._on_progress()
         elif self._pauses:

@@ -70,7 +70,11 @@ class SystemProbe:
         if monotonic_time < self._next_sample_at and not force:
             return []
         is_early = monotonic_time - self._started_at < EARLY_PHASE_SECONDS
-        self._next_sample_at = monotonic_time + (EARLY_PERIOD_SECONDS if is_early else LATER_PERIOD_SECONDS)
+        period = EARLY_PERIOD_SECONDS if is_early else LATER_PERIOD_SECONDS
+        # The period counts from when this sample was due. Batches may be one period apart, and else every
+        # other batch would come a moment too early.
+        due_at = min(self._next_sample_at, monotonic_time)
+        self._next_sample_at = max(due_at + period, monotonic_time + period / 2)
 
         stats = self._stats
         devices = list_devices() if stats.memory or stats.performance or stats.hardware else []
