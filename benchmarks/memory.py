@@ -6,7 +6,7 @@ from torch import nn
 
 import dashtrain
 from benchmarks.measuring import arguments, peak_megabytes, show
-from dashtrain.kernels.numba_kernel import NUMBA
+from dashtrain.kernels.llvm_kernel import LLVM
 
 
 def resident() -> float:
@@ -17,8 +17,8 @@ def main() -> None:
     scale, folder = arguments()
     torch.optim.SGD(nn.Linear(1, 1).parameters()).step()  # It imports much of torch.
     before = resident()
-    NUMBA.wait()
-    show("loading numba", resident() - before, "MB")
+    LLVM.wait()
+    show("loading the compiled loops", resident() - before, "MB")
 
     small = nn.Linear(2, 1)
     optimizer, steps, batch = (

@@ -110,8 +110,6 @@ def compare(name: str, seconds: float, folder: Path) -> None:
 
 
 def main() -> None:
-    from dashtrain.kernels.numba_kernel import NUMBA  # Here, so that the jobs do not import it early.
-
     scale, folder = arguments()
     if not hasattr(os, "sched_setaffinity") or len(os.sched_getaffinity(0)) < 2:
         print("  Skipped: it needs Linux and two cores.")
@@ -121,7 +119,6 @@ def main() -> None:
         MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25), PYTHONHASHSEED="0"
     )
     os.environ["DASHTRAIN_RULES"] = "not_learning=off"  # The labels are random, and it would say so.
-    NUMBA.wait()  # Its cache is filled once per installation, not per job.
     cases = {"transformer": 300.0} if scale > 1 else {"CNN": 300 * scale, "tiny MLP": 60 * scale}
     for name, seconds in cases.items():
         compare(name, seconds, folder)

@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks import trackers
 from benchmarks.measuring import arguments, best_in_turn, show
 from benchmarks.models import gpt2_small
-from dashtrain.kernels.numba_kernel import NUMBA
+from dashtrain.kernels.llvm_kernel import LLVM
 
 
 def as_plain_layers(model: nn.Module, copies: int) -> nn.Module:
@@ -37,13 +37,13 @@ def main() -> None:
     }
     kinds |= {"Aim": trackers.Aim, "Trackio": trackers.Trackio}
     opened = {name: trackers.opened(kind, folder / kind.__name__) for name, kind in kinds.items()}
-    NUMBA.wait()
+    LLVM.wait()
 
     def report(name: str) -> Callable[[], None]:
         return lambda: opened[name].histograms(next(steps), model)
 
     def without_numba() -> None:
-        with mock.patch.object(NUMBA, "get", lambda *_: None):
+        with mock.patch.object(LLVM, "get", lambda *_: None):
             report("dashtrain")()
 
     works: dict[str, Callable[[], object]] = {name: report(name) for name in opened}

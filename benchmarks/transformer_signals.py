@@ -15,7 +15,7 @@ import dashtrain
 from benchmarks.measuring import arguments, show
 from benchmarks.models import gpt2_small, job
 from dashtrain.core.signals import TRANSFORMER_SIGNALS
-from dashtrain.kernels.numba_kernel import NUMBA
+from dashtrain.kernels.llvm_kernel import LLVM
 from dashtrain.recording.reports import drafts
 
 _ROUNDS = 3
@@ -65,7 +65,7 @@ def make_classifier_case(name: str) -> Case:
 def main() -> None:
     scale, folder = arguments()
     store = folder / "store.db"
-    NUMBA.wait()
+    LLVM.wait()
     compare(make_classifier_case("CNN")._replace(make_optimizer=torch.optim.SGD), store)
     for name in ("CNN", "tiny MLP", "transformer"):
         compare(make_classifier_case(name), store)

@@ -15,7 +15,7 @@ from dashtrain.core.names import make_printable
 from dashtrain.doctor.results import Result
 
 _PACKAGES = (
-    *("numpy", "numba", "torch", "triton", "lightning", "transformers", "accelerate"),
+    *("numpy", "llvmlite", "torch", "triton", "lightning", "transformers", "accelerate"),
     *("keras", "jax", "tensorflow", "dash", "plotly", "msgspec"),
 )
 _WIDTH = 110

@@ -35,6 +35,26 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def find_plain_address(value: Any) -> int:
+    """Return the address of a torch tensor's values, if they are contiguous float32 on the host, or else 0.
+
+    Most tensors of a job on the CPU are like that. They can be read without any tensor operation.
+    """
+    torch = sys.modules.get("torch")
+    is_plain = (
+        torch is not None
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.is_cpu
+        and value.dtype is torch.float32
+        and value.layout is torch.strided
+        and not value.is_nested
+        and value.is_contiguous()
+        and not value.is_neg()
+    )
+    # Sharding and offloading libraries leave tensors whose storage has shrunk to nothing.
+    return value.data_ptr() if is_plain and value.untyped_storage().nbytes() else 0
+
+
 def hide_from_dispatch_modes() -> AbstractContextManager[object]:
     """Return a context that hides our tensor operations from job code that counts or replays them."""
     return internals.outside_dispatch_modes() if "torch" in sys.modules else nullcontext()

@@ -2,21 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dashtrain.errors import Unmeasurable
-from dashtrain.kernels import numba_kernel, numpy_kernel
-from dashtrain.kernels.arrays import Later, flat_view, is_torch, pieces
+from dashtrain.kernels import llvm_kernel, numpy_kernel
+from dashtrain.kernels.arrays import Later, find_plain_address, flat_view, is_torch, pieces
 from dashtrain.kernels.loading import Backend
 from dashtrain.kernels.numpy_kernel import Block, as_block
 from dashtrain.kernels.samples import Sample
 from dashtrain.kernels.summary import Summary, Wanted
 
 TRITON_DEVICE = "cuda"
-_EXPECTED_REPORTS = 30  # Used to estimate whether loading numba will pay off.
+_EXPECTED_REPORTS = 30  # Used to estimate whether loading the compiled loops will pay off.
 
 
 class _QueuedTensor(NamedTuple):
@@ -51,6 +51,12 @@ class Launches:
 
 def summarize(tensor: Any, wanted: Wanted, launches: Launches | None = None) -> Later[Summary]:
     """Measure a torch tensor, or anything that NumPy can read. The result holds no reference to it."""
+    if TRITON_DEVICE != "cpu" and (address := find_plain_address(tensor)):
+        size = tensor.numel()
+        if compiled := llvm_kernel.try_to_summarize(lambda: [(address, size)], size, wanted):
+            return lambda: compiled
+        plain = numpy_kernel.summarize_array(tensor.numpy(force=True).reshape(-1), wanted)
+        return lambda: plain
     if isinstance(tensor, Sample):
         summary = tensor.extrapolate(summarize(tensor.values, wanted)())
         return lambda: summary
@@ -81,8 +87,9 @@ def prepare(parameters: Sequence[Any]) -> None:
     """Start loading the fast back ends that reports on these torch tensors will need."""
     from dashtrain.kernels.triton_kernel import backend_for
 
-    host_elements = sum(tensor.numel() for tensor in parameters if tensor.is_cpu)
-    numba_kernel.NUMBA.get(_EXPECTED_REPORTS * host_elements)
+    host_sizes = [tensor.numel() for tensor in parameters if tensor.is_cpu]
+    report_seconds = llvm_kernel.estimate_numpy_seconds(sum(host_sizes), len(host_sizes))
+    llvm_kernel.LLVM.get(_EXPECTED_REPORTS * report_seconds)
     for device in {tensor.device for tensor in parameters if tensor.device.type == TRITON_DEVICE}:
         backend_for(device).get()
 
@@ -90,7 +97,7 @@ def prepare(parameters: Sequence[Any]) -> None:
 def fast_backend(device: Any = None) -> Backend | None:
     """Return the optional back end of a torch device, or None if it has none. The default is the host."""
     if device is None or device.type == "cpu":
-        return numba_kernel.NUMBA
+        return llvm_kernel.LLVM
     from dashtrain.kernels.triton_kernel import backend_for
 
     return backend_for(device) if device.type == TRITON_DEVICE else None
@@ -108,24 +115,21 @@ def numeric_array(value: Any) -> Any:
 def _summarize_on_host(
     array: Any, wanted: Wanted, implicit_zeros: int, convert: Callable[[Any], Block], fits_float32: bool
 ) -> Later[Summary]:
-    """Summarize with numba if it is loaded and float32 holds every value exactly. Otherwise use NumPy."""
+    """Use the compiled loops if they are loaded and float32 holds every value exactly, or else NumPy."""
     flat = flat_view(array)
     if flat is not None:
         array = flat
 
-    def blocks() -> Iterable[Block]:
+    def spans() -> Iterator[llvm_kernel.Span]:
+        blocks: Iterable[Block] = map(convert, pieces(array, numpy_kernel.BLOCK))
         if flat is not None and array.dtype == np.float32 and array.flags.c_contiguous:
-            return (array,)
-        return map(convert, pieces(array, numpy_kernel.BLOCK))
+            blocks = [array]
+        for block in blocks:  # This loop keeps the block alive while its span is read.
+            yield llvm_kernel.span_of(block)
 
-    size = math.prod(array.shape)
-    loops = numba_kernel.NUMBA.get(size) if fits_float32 and not implicit_zeros else None
-    if loops:
-        try:
-            summary = numba_kernel.summarize_blocks(loops, blocks, size, wanted)
-            return lambda: summary
-        except Exception as error:
-            numba_kernel.NUMBA.fail(error)
+    can_compile = fits_float32 and not implicit_zeros
+    if can_compile and (compiled := llvm_kernel.try_to_summarize(spans, math.prod(array.shape), wanted)):
+        return lambda: compiled
     summary = numpy_kernel.summarize_array(array, wanted, implicit_zeros=implicit_zeros, convert=convert)
     return lambda: summary
 

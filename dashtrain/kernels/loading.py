@@ -14,19 +14,19 @@ _WAIT_SECONDS = 20.0
 
 
 class Backend:
-    """An optional back end, such as numba or Triton. The plain kernels are used until it has loaded.
+    """An optional back end, such as llvmlite or Triton. The plain kernels are used until it has loaded.
 
-    `load` imports and compiles the back end, and `get` returns its result. Loading starts when `get` has
-    been called for `min_elements` elements in total.
+    `load` imports and compiles the back end, and `get` returns its result. Loading starts when the work
+    that `get` has been called for would cost the plain kernels `worth_seconds` in total.
     """
 
-    def __init__(self, package: str, load: Callable[["Backend"], Any], *, min_elements: int = 0) -> None:
+    def __init__(self, package: str, load: Callable[[], Any], *, worth_seconds: float = 0) -> None:
         # The loader holds this lock while it runs the package's code. A fork at that time would leave the
         # child with locks that nobody releases, and an exit could crash, so both wait for the lock.
         self.busy = threading.Lock()
         self.package = package
         self._load = load
-        self._elements_until_load = min_elements
+        self._seconds_until_load = worth_seconds
         self._loaded: Any = None
         self._thread: threading.Thread | None = None
         self._has_failed = False
@@ -38,22 +38,26 @@ class Backend:
                 before=self._pause, after_in_parent=self._resume, after_in_child=self._restart
             )
 
-    def get(self, elements: int = 0) -> Any:
-        """Return the back end without waiting. `elements` is the size of the work that it is wanted for.
+    def get(self, work_seconds: float = 0, patience_seconds: float = 0) -> Any:
+        """Return the back end, for work that would take the plain kernels `work_seconds`.
 
-        Return None while it loads, if it is not installed, or after a failure.
+        Return None if it is not installed, has failed, or is still loading after `patience_seconds`.
         """
         if self._is_bypassed:
             return None
-        self._elements_until_load -= elements
-        if self._thread is None and self._elements_until_load <= 0:
+        if self._loaded is not None:
+            return self._loaded
+        self._seconds_until_load -= work_seconds
+        if self._thread is None and self._seconds_until_load <= 0:
             self._thread = threading.Thread(target=self._run, name=f"dashtrain-{self.package}", daemon=True)
             self._thread.start()
+        if patience_seconds and self._thread and self._thread.is_alive():
+            self._thread.join(patience_seconds)
         return self._loaded
 
     def wait(self) -> Any:
         """Load the back end now and wait for it. Tests and benchmarks use this."""
-        self.get(max(self._elements_until_load, 0))
+        self.get(max(self._seconds_until_load, 0))
         assert self._thread
         self._thread.join()
         return self._loaded
@@ -84,7 +88,7 @@ class Backend:
         try:
             if importlib.util.find_spec(self.package):
                 with self.busy:
-                    self._loaded = self._load(self)
+                    self._loaded = self._load()
         except Exception as error:
             self.fail(error)
 

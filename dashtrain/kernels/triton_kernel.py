@@ -27,7 +27,7 @@ _HEADER_LENGTH = 7  # The numbers in a result that come before the histogram's c
 
 @cache
 def backend_for(device: torch.device) -> Backend:
-    return Backend("triton", lambda _: _load(device))
+    return Backend("triton", lambda: _load(device))
 
 
 def _load(device: torch.device) -> Any:
@@ -102,7 +102,7 @@ def summarize_tensors(loops: Any, tensors: Sequence[torch.Tensor], wanted: Wante
 def scan_units(
     loops: Any, values: torch.Tensor, run: int, units: int, bounds: tuple[float, float] | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Do what `numba_loops.scan_units` does.
+    """Do what `llvm_kernel.scan_units` does.
 
     Return the summed spread, whether each unit is active, and each unit's count of outputs at a limit.
     """

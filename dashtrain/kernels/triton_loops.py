@@ -131,7 +131,7 @@ def scan_units(
     kind: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Do what `numba_loops.scan_units` does.
+    """Do what `llvm_kernel.scan_units` does.
 
     `results` gets the summed spread, then whether each unit is active, then each unit's count at a limit.
     """

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from dashtrain.kernels import dispatch, numba_kernel
+from dashtrain.kernels import dispatch, llvm_kernel
 from dashtrain.kernels.arrays import Later, in_memory_order, is_torch
 
 # A unit is saturated when this share of its outputs lies within the margin of an end of its range.
 SATURATED_SHARE = 0.9
 SATURATED_MARGIN = 0.025
 _PIECE = 2**20
-_NO_COUNTS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,11 +152,12 @@ def _scan_fast(
         if tensor.device.type != dispatch.TRITON_DEVICE or tensor.dtype not in triton_kernel.KINDS:
             return None
         backend = triton_kernel.backend_for(tensor.device)
+        loops = backend.get()
     elif tensor.dtype == np.float32:
-        backend = numba_kernel.NUMBA
+        backend = llvm_kernel.LLVM
+        loops = llvm_kernel.get_loops(tensor.size)
     else:
         return None
-    loops = backend.get()
     reordered = in_memory_order(tensor) if loops else None
     if reordered is None:
         return None
@@ -172,11 +172,7 @@ def _scan_fast(
     try:
         if is_torch(tensor):
             return triton_kernel.scan_units(loops, values, run_length, units, bounds)
-        active = np.zeros(units, np.int64)
-        at_limit = np.zeros(units, np.int64) if bounds else _NO_COUNTS
-        floor, ceiling = (0.0, 0.0) if bounds is None else bounds
-        spread = loops.scan_units(values, run_length, floor, ceiling, active, at_limit)
-        return spread, active, at_limit
+        return llvm_kernel.scan_units(loops, values, run_length, units, bounds)
     except Exception as error:
         backend.fail(error)
         return None

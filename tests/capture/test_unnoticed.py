@@ -325,8 +325,8 @@ def test_a_cell_run_again_with_a_new_model_ends_the_old_session():
 
 def test_a_huge_parameter_stays_within_the_memory_bound():
     script = """
-        import resource, sys, torch, dashtrain.kernels.numba_kernel
-        dashtrain.kernels.numba_kernel.NUMBA.wait()
+        import resource, sys, torch, dashtrain.kernels.llvm_kernel
+        dashtrain.kernels.llvm_kernel.LLVM.wait()
         model = torch.nn.Linear(10_000, 5_000, bias=False)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         model.weight.grad = torch.ones_like(model.weight)

@@ -77,18 +77,18 @@ def test_wrong_counts_of_units_fail(monkeypatch):
 
 def test_a_wrong_fast_kernel_fails_its_own_check_only(monkeypatch):
     assert dispatch.fast_backend().wait()
-    original = dispatch.numba_kernel.summarize_blocks
-    monkeypatch.setattr(dispatch.numba_kernel, "summarize_blocks", lambda *a: replace(original(*a), zeros=1))
+    original = dispatch.llvm_kernel.summarize_spans
+    monkeypatch.setattr(dispatch.llvm_kernel, "summarize_spans", lambda *a: replace(original(*a), zeros=1))
     assert_result(check("kernels:check_fast_kernel", device="cpu"), "failed", "its zeros is 1")
     assert_result(check("kernels:check_plain_kernel", device="cpu"), "ok", "bfloat16")
 
 
 @pytest.mark.planted_fault
 def test_a_fast_kernel_that_does_not_load_fails_and_a_missing_one_is_skipped(monkeypatch):
-    monkeypatch.setattr(kernels, "fast_backend", lambda _: Backend("numpy", lambda _: 1 / 0))
+    monkeypatch.setattr(kernels, "fast_backend", lambda _: Backend("numpy", lambda: 1 / 0))
     assert check("kernels:check_plain_kernel", device=None).status == "ok"
     assert_result(check("kernels:check_fast_kernel", device=None), "failed", "ZeroDivisionError")
-    monkeypatch.setattr(kernels, "fast_backend", lambda _: Backend("no_such_package", lambda _: 1))
+    monkeypatch.setattr(kernels, "fast_backend", lambda _: Backend("no_such_package", lambda: 1))
     assert_result(check("kernels:check_fast_kernel", device=None), "skipped", "not installed")
 
 

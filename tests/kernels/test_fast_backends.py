@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dashtrain.errors import DashtrainWarning
-from dashtrain.kernels import Wanted, dispatch, numba_kernel, summarize, triton_kernel
+from dashtrain.kernels import Wanted, dispatch, llvm_kernel, summarize, triton_kernel
 from dashtrain.kernels.loading import Backend
 from tests.helpers import finished, run_script
 from tests.reference import Recording
@@ -15,23 +15,23 @@ from tests.training import mlp, watched
 def test_reports_do_not_wait_for_a_back_end_to_load(monkeypatch):
     loaded, threads = threading.Event(), []
 
-    def load(_):
+    def load():
         threads.append(threading.current_thread())
         loaded.wait()
 
-    monkeypatch.setattr(numba_kernel, "NUMBA", Backend("numpy", load))
+    monkeypatch.setattr(llvm_kernel, "LLVM", Backend("numpy", load))
     assert summarize(np.ones(3, np.float32), Wanted())().mean == 1
     loaded.set()
-    numba_kernel.NUMBA.wait()
+    llvm_kernel.LLVM.wait()
     assert threading.current_thread() not in threads and len(threads) == 1
 
 
 @pytest.mark.planted_fault
-@pytest.mark.parametrize("load", [lambda _: 1 / 0, lambda _: object()], ids=["while loading", "when called"])
-@pytest.mark.parametrize("name", ["numba", "triton"])
+@pytest.mark.parametrize("load", [lambda: 1 / 0, object], ids=["while loading", "when called"])
+@pytest.mark.parametrize("name", ["llvmlite", "triton"])
 def test_a_failing_back_end_gives_one_warning_and_the_same_numbers(name, load, monkeypatch):
     broken = Backend("numpy", load)
-    monkeypatch.setattr(numba_kernel, "NUMBA", broken)
+    monkeypatch.setattr(llvm_kernel, "LLVM", broken)
     monkeypatch.setattr(triton_kernel, "backend_for", lambda _: broken)
     monkeypatch.setattr(dispatch, "TRITON_DEVICE", "cpu" if name == "triton" else "cuda")
     with pytest.warns(DashtrainWarning, match="kernels failed") as seen:
@@ -41,24 +41,23 @@ def test_a_failing_back_end_gives_one_warning_and_the_same_numbers(name, load, m
 
 
 def test_a_back_end_that_is_not_installed_is_no_fault():
-    assert Backend("no_such_package", lambda _: 1 / 0).wait() is None
+    assert Backend("no_such_package", lambda: 1 / 0).wait() is None
 
 
-def test_numba_compiles_in_another_process_and_a_fork_meanwhile_is_safe(tmp_path):
+def test_a_fork_while_the_loops_compile_is_safe():
     source = """
-        import os, signal
-        from dashtrain.kernels.numba_kernel import NUMBA
-        NUMBA.get(10**9)
-        while not NUMBA.busy.locked():
-            pass
+        import os, signal, time
+        from dashtrain.kernels.llvm_kernel import LLVM
+        LLVM.get(1)
+        while not LLVM.busy.locked() and not LLVM.get():
+            time.sleep(0.001)
         if not (child := os.fork()):
             signal.alarm(120)
-            import numba
-            os._exit(numba.njit(lambda: 7)())
-        loops = NUMBA.wait()
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), len(loops.scan.stats.cache_misses))
+            from dashtrain.kernels.llvm_loops.compiling import Loops
+            os._exit(7 if Loops() and LLVM.wait() else 1)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), bool(LLVM.wait()))
     """
-    assert run_script(source, env={"NUMBA_CACHE_DIR": str(tmp_path)})[0] == "7 0\n"
+    assert run_script(source)[0] == "7 True\n"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU the programs run on it.")

@@ -12,7 +12,7 @@ from dashtrain.kernels import (
     Wanted,
     describe_units,
     dispatch,
-    numba_kernel,
+    llvm_kernel,
     numpy_kernel,
     summarize,
     torch_kernel,
@@ -24,14 +24,14 @@ ALL = Wanted()
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-@pytest.fixture(params=["numpy", "numba", "torch", "triton"])
+@pytest.fixture(params=["numpy", "llvmlite", "torch", "triton"])
 def backend(request, monkeypatch):
     """Its name, once dispatch has been made to choose it."""
     monkeypatch.setattr(numpy_kernel, "BLOCK", 5120)  # So that small tensors cross blocks too.
     monkeypatch.setattr(torch_kernel, "_PIECE", 5000)
     monkeypatch.setattr(triton_kernel, "CHUNK", 8192)
     monkeypatch.setattr(triton_kernel, "TILE", 4096)
-    fast = triton_kernel.backend_for(DEVICE) if request.param in ("torch", "triton") else numba_kernel.NUMBA
+    fast = triton_kernel.backend_for(DEVICE) if request.param in ("torch", "triton") else llvm_kernel.LLVM
     if request.param in ("torch", "triton"):
         monkeypatch.setattr(dispatch, "TRITON_DEVICE", DEVICE.type)
     if request.param in ("numpy", "torch"):

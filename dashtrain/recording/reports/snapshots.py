@@ -16,7 +16,7 @@ from dashtrain.recording.reports.drafts import Draft
 # These are a parameter's name, the name of its layer, and the parameter.
 NamedParameter = tuple[str, str, Any]
 
-# The copies get this share of the memory limit. The rest is for the kernels: numba alone takes about 100 MB.
+# The copies get this share of the memory limit. The rest is for the kernels: llvmlite takes about 70 MB.
 _COPY_SHARE = 0.5
 _ALIGNMENT_BYTES = 64
 _NO_MEMORY: NDArray[np.uint8] = np.empty(0, np.uint8)
