@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dashtrain.capture.compiling import uncompiled
 from dashtrain.capture.modules import ParameterReference, refer_to_parameter
+from dashtrain.capture.step_internals import backward_pass_id
 from dashtrain.core import internals
 from dashtrain.kernels import is_capturing
 from dashtrain.recording.recorder import Recorder
@@ -70,7 +71,7 @@ class BackwardHooks:
 
         An optimizer may step inside a backward pass. The rest of that pass must not begin a new step.
         """
-        self._handled_pass_id = internals.backward_pass_id()
+        self._handled_pass_id = backward_pass_id()
         return self._handled_pass_id != internals.NOT_IN_BACKWARD
 
     def remove(self) -> None:
@@ -80,7 +81,7 @@ class BackwardHooks:
 
     @uncompiled
     def _on_gradient(self, _: torch.Tensor) -> None:
-        pass_id = internals.backward_pass_id()
+        pass_id = backward_pass_id()
         if pass_id == self._handled_pass_id or self._recorder.process != os.getpid() or is_capturing():
             return
         self._handled_pass_id = pass_id

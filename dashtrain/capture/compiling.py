@@ -65,6 +65,11 @@ def has_compiled() -> bool:
     return internals.has_compiled() or not internals.call_before_compiling.works
 
 
+def bind_has_compiled() -> Callable[[], bool]:
+    """Return a function that answers as `has_compiled` does, and is cheap enough for every step."""
+    return internals.has_compiled.without_guard() if internals.call_before_compiling.works else has_compiled
+
+
 def listen(listener: Listener) -> None:
     """Call the listener whenever a compilation is about to start, for as long as the listener exists."""
     _listeners.add(listener)

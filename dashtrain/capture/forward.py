@@ -17,10 +17,11 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from dashtrain.capture import compiling
 from dashtrain.capture.calls import Call, CallLog
-from dashtrain.capture.modules import SCRIPT_MODULE, Node, is_tracing
+from dashtrain.capture.modules import SCRIPT_MODULE, Node
 from dashtrain.capture.outputs import Axes, has_values, tensors_in
 from dashtrain.capture.probes import PROBES
 from dashtrain.capture.probing import ModuleCall, find_first_output, probe_call, select_probes
+from dashtrain.capture.step_internals import backward_pass_id, is_traced
 from dashtrain.capture.tracing import Value
 from dashtrain.capture.transformer.observer import Scope, TransformerObserver, list_wanted_kinds
 from dashtrain.core import internals
@@ -289,13 +290,7 @@ def can_watch_forward() -> bool:
 
 def is_real_forward() -> bool:
     """Return False in a checkpoint's recomputation, a `torch.func` transform, a trace or a graph capture."""
-    return (
-        internals.backward_pass_id() == internals.NOT_IN_BACKWARD
-        and not internals.is_in_transform()
-        and not is_tracing()
-        and not torch.compiler.is_compiling()
-        and not is_capturing()
-    )
+    return not (is_traced() or backward_pass_id() != internals.NOT_IN_BACKWARD or is_capturing())
 
 
 def _is_training(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from dashtrain.capture import compiling
 from dashtrain.capture.forward import can_watch_forward, is_real_forward
 from dashtrain.capture.models import WatchedModels
+from dashtrain.capture.step_internals import get_forward_hooks
 from dashtrain.core import internals
 from dashtrain.recording.recorder import Recorder
 
@@ -48,7 +49,7 @@ class CallListener(Protocol):
     ) -> None:
         """Handle the start of a call of a module that has parameters, and is not watched."""
 
-    def on_call_end(self, output: Any) -> None:
+    def on_call_end(self, output: Any, /) -> None:
         """Handle the end of either kind of call. This is not called if the module raises an error."""
 
     def on_endless_call(self) -> None:
@@ -71,6 +72,7 @@ class OuterCalls:
         # By id, the modules that are not watched, and whether each holds a watched one.
         self._other_modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self._other_calls_left = 0
+        self._read_keywords = internals.keywords_of_call.without_guard()
         self.is_enabled = global_hooks is not None and can_watch_forward()
 
     def watch(self, models: WatchedModels) -> None:
@@ -124,11 +126,10 @@ class OuterCalls:
                 self._listener.on_endless_call()
                 return
             del self._entry_hooks[self._hook_id]
-            self._exit_hooks = internals.hook_table(module)
-            if self._exit_hooks is not None:
-                self._exit_hooks[self._hook_id] = self._exit_hook
+            self._exit_hooks = get_forward_hooks(module)
+            self._exit_hooks[self._hook_id] = self._exit_hook
             begin = self._listener.on_call_begin if is_watched else self._listener.on_other_call_begin
-            begin(module, args, internals.keywords_of_call(frame), frame)
+            begin(module, args, self._read_keywords(frame), frame)
         except Exception as error:
             self._recorder.faults.failed("watching a forward pass", error)
 

@@ -23,6 +23,7 @@ from dashtrain.capture import compiling
 from dashtrain.capture.inspection.passes import EXTRA_PASS, PassLog
 from dashtrain.capture.models import WatchedModels
 from dashtrain.capture.modules import iter_wrappers
+from dashtrain.capture.step_internals import backward_pass_id, get_forward_hooks
 from dashtrain.core import internals
 from dashtrain.core.spans import FORWARD, SYNC
 from dashtrain.kernels import is_capturing
@@ -55,6 +56,7 @@ class ForwardTimer:
         self._wrappers: list[weakref.ref[nn.Module]] = []
         self._other_calls_left = 0
         self.passes = PassLog(lambda *_: None)  # The inspector puts its own log here.
+        self._has_compiled = compiling.bind_has_compiled()
         self._is_timing = recorder.stats.performance
         self._is_enabled = self._is_timing or recorder.stats.inspection
         needed_internals = (internals.hook_table, internals.backward_pass_id, internals.call_after_backward)
@@ -86,7 +88,7 @@ class ForwardTimer:
             self._exit_hooks = None
         if not self._is_enabled:
             return
-        if compiling.has_compiled():
+        if self._has_compiled():
             self._give_up()
         else:
             self._other_calls_left = _MAX_OTHER_CALLS
@@ -116,7 +118,7 @@ class ForwardTimer:
                 self._other_calls_left -= 1
                 if isinstance(module, DistributedDataParallel) and self._is_timing:
                     self._on_enter_ddp(module)
-            elif internals.backward_pass_id() != internals.NOT_IN_BACKWARD:
+            elif backward_pass_id() != internals.NOT_IN_BACKWARD:
                 # Activation checkpointing is repeating the forward pass. Wait until the backward pass ends.
                 self._entry_hooks.pop(self._hook_id, None)
                 internals.call_after_backward(self.arm)
@@ -125,9 +127,8 @@ class ForwardTimer:
                 is_training = module.training and torch.is_grad_enabled()
                 if is_training and self._recorder.process == os.getpid():
                     self._entry_hooks.pop(self._hook_id, None)
-                    self._exit_hooks = internals.hook_table(module)
-                    if self._exit_hooks is not None:
-                        self._exit_hooks[self._hook_id] = self._exit_hook
+                    self._exit_hooks = get_forward_hooks(module)
+                    self._exit_hooks[self._hook_id] = self._exit_hook
                     if self._is_timing:
                         self._timeline.begin_forward()
                     passes.training_count += 1

@@ -1,10 +1,6 @@
 """Measures the signals that are recorded at every step."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
-from torch import nn
 
 from dashtrain.capture.gradient_norms import GradientNorms
 from dashtrain.capture.models import WatchedModels
@@ -28,16 +24,15 @@ class StepSignals:
         self._norms: GradientNorms | None = None
         if is_series_on(stats, GRADIENT_NORM):
             self._norms = GradientNorms(recorder, records_clipping=is_series_on(stats, CLIPPED))
-        self._tokens = TokenCounter(recorder, models) if is_series_on(stats, TOKENS_PER_SECOND) else None
+        self.tokens = TokenCounter(recorder, models) if is_series_on(stats, TOKENS_PER_SECOND) else None
 
     def set_scaler(self, scaler: torch.amp.GradScaler) -> None:
         if self._norms:
             self._norms.scaler = scaler
 
-    def on_training_pass(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Handle the start of an outermost call of a watched module, in train mode and with gradients."""
-        if self._tokens:
-            self._tokens.on_training_pass(args, kwargs)
+    def on_new_model(self) -> None:
+        if self.tokens:
+            self.tokens.look_for_embedding()
 
     def on_backward(self) -> None:
         if self._norms and self._norms.clips:
@@ -65,8 +60,8 @@ class StepSignals:
         """Handle the end of a step, also of one that the loss scaler has skipped."""
         if self._norms:
             self._norms.end_step(step)
-        if self._tokens and self._tokens.counts:
-            self._tokens.end_step(step)
+        if self.tokens and self.tokens.counts:
+            self.tokens.end_step(step)
 
     def close(self) -> None:
         """Remove all hooks."""

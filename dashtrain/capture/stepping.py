@@ -82,6 +82,7 @@ class StepTracker:
             self.set_scaler(scaler)
         self._choose_driver()
         self.inspector.add_model(model)
+        self._signals.on_new_model()
         self._waits.start_if_distributed()
         self._finder.refresh()
         self._calls.watch(self._models)
@@ -258,7 +259,8 @@ class StepTracker:
         self._training_thread = threading.get_ident()
         self._calls.thread = self._training_thread
         self._finder.thread = self._training_thread
-        self._finder.tape.pause()
+        if self._finder.tape.mode.is_on_stack:
+            self._finder.tape.pause()
         if self._scaler:
             self.end_skipped_step()
         is_counting = self._optimizers.begin_step(optimizer)

@@ -29,17 +29,15 @@ class TokenCounter:
 
     def __init__(self, recorder: Recorder, models: WatchedModels) -> None:
         self.counts: list[Number] = []  # One for each training pass of the open step.
+        self.has_embedding = False
         self._recorder = recorder
         self._models = models
         self._series = StepSeries(recorder, TOKENS_PER_SECOND)
-        self._checked_models = 0
-        self._has_embedding = False
         self._step_began_at: float | None = None
 
     def on_training_pass(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        if self._checked_models != len(self._models.logs):
-            self._look_for_embedding()
-        if not self._has_embedding or len(self.counts) >= MAX_PASSES_PER_STEP:
+        """Count the tokens of an outermost call in train mode. Call this only if `has_embedding`."""
+        if len(self.counts) >= MAX_PASSES_PER_STEP:
             return
         count = _count_tokens(args, kwargs)
         if count is not None:
@@ -56,10 +54,10 @@ class TokenCounter:
         self._step_began_at = now
         self.counts = []
 
-    def _look_for_embedding(self) -> None:
-        self._checked_models = len(self._models.logs)
+    def look_for_embedding(self) -> None:
+        """Call this when a model has been added."""
         modules = (node.module() for model in self._models for node in model.nodes)
-        self._has_embedding = any(map(_is_embedding, modules))
+        self.has_embedding = any(map(_is_embedding, modules))
 
 
 def _is_embedding(module: nn.Module | None) -> bool:

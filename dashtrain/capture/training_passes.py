@@ -1,7 +1,7 @@
 """Hands the arguments of each outermost call to everything that needs them."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dashtrain.capture.nan_origin.finder import NanFinder
+from dashtrain.capture.nan_origin.tape import find_call_place
 from dashtrain.capture.outputs import tensors_in
 from dashtrain.capture.step_signals import StepSignals
 from dashtrain.recording.recorder import Recorder
@@ -22,6 +23,7 @@ class TrainingPasses:
         self._signals = signals
         self._finder = finder
         self._tape = finder.tape
+        self.on_call_end: Callable[[Any], None] = finder.tape.end_module
 
     @property
     def follows_other_modules(self) -> bool:
@@ -34,20 +36,19 @@ class TrainingPasses:
             self._finder.on_call_begin(module, args, kwargs, frame)
         if not (module.training and torch.is_grad_enabled()):
             return
-        if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:  # This is the usual case.
-            tensors = [args[0]]
+        if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor and not args[0].is_nested:
+            self._shapes.add((tuple(args[0].shape),))  # This is the usual case.
         else:
-            tensors = [tensor for _, tensor in tensors_in((args, kwargs))]
-        self._shapes.add(tuple([tuple(tensor.shape) for tensor in tensors if not tensor.is_nested]))
-        self._signals.on_training_pass(module, args, kwargs)
+            tensors = [tensor for _, tensor in tensors_in((args, kwargs)) if not tensor.is_nested]
+            self._shapes.add(tuple([tuple(tensor.shape) for tensor in tensors]))
+        tokens = self._signals.tokens
+        if tokens and tokens.has_embedding:
+            tokens.on_training_pass(args, kwargs)
 
     def on_other_call_begin(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], frame: FrameType
     ) -> None:
-        self._tape.begin_module(module, args, kwargs, frame)
-
-    def on_call_end(self, output: Any) -> None:
-        self._tape.end_module(output)
+        self._tape.begin_module(module, args, kwargs, find_call_place(frame))
 
     def on_endless_call(self) -> None:
         self._tape.pause()

@@ -58,6 +58,10 @@ class Private(Generic[P, T]):
                 self._warn(error)
         return self._substitute
 
+    def without_guard(self) -> Callable[P, T]:
+        """Return a cheaper function for a hook of every step. That hook must catch its errors."""
+        return self._use if self.works else self
+
     def _warn(self, error: Exception) -> None:
         warn(
             f"{self.name} is missing or has changed in this version, so {self._loss}. "

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import _get_current_function_mode_stack
 
 import dashtrain
-from dashtrain.capture.nan_origin import tape
+from dashtrain.capture.nan_origin import entries
 from dashtrain.capture.nan_origin.replaying import Replay
 from dashtrain.recording.nan_origins import FREE_SEARCHES
 from tests.inspected import findings_of
@@ -147,7 +147,7 @@ def test_the_kept_micro_batches_stay_within_the_memory_limit():
 
 def test_long_loss_code_still_gets_the_origin_inside_the_model():
     def compute_loss(output, targets):
-        for _ in range(tape.MAX_CALLS):
+        for _ in range(entries.MAX_CALLS):
             output = output * 1
         return functional.mse_loss(output, targets)
 

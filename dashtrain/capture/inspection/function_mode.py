@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dashtrain.capture import compiling
+from dashtrain.capture.step_internals import backward_pass_id, count_function_modes, is_only_function_mode
 from dashtrain.core import inspection_internals, internals
 from dashtrain.recording.source_lines import is_recording_frame
 
@@ -41,7 +42,7 @@ class FunctionWatcher(TorchFunctionMode):
 
     def enter(self) -> None:
         """Enter the mode, unless the job has its own mode, whose exit would then take ours off the stack."""
-        if not self.is_on_stack and _can_change_stack() and not has_job_mode():
+        if not self.is_on_stack and _can_change_stack() and not (count_function_modes() and has_job_mode()):
             self.__enter__()
             self.is_on_stack = True
 
@@ -52,10 +53,14 @@ class FunctionWatcher(TorchFunctionMode):
 
     def leave_before_compiling(self) -> None:
         """The compiler is about to copy the stack. With the mode on it, it would compile again later."""
-        if self.is_on_stack and internals.backward_pass_id() == internals.NOT_IN_BACKWARD:
+        if self.is_on_stack and backward_pass_id() == internals.NOT_IN_BACKWARD:
             self._leave_stack()
 
     def _leave_stack(self) -> None:
+        if is_only_function_mode(self):
+            self.__exit__(None, None, None)
+            self.is_on_stack = False
+            return
         modes = inspection_internals.function_modes() or []
         if self not in modes:
             return
@@ -114,4 +119,4 @@ def _is_our_mode(frame: FrameType) -> bool:
 
 def _can_change_stack() -> bool:
     """A backward pass works on a copy of the stack, and so does the compiler."""
-    return internals.backward_pass_id() == internals.NOT_IN_BACKWARD and not torch.compiler.is_compiling()
+    return backward_pass_id() == internals.NOT_IN_BACKWARD and not torch.compiler.is_compiling()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dashtrain.capture.replay.random_state import RandomState
+from dashtrain.core import internals
 from dashtrain.recording.source_lines import Place
 
 Autocast: TypeAlias = tuple[tuple[str, torch.dtype], ...]  # Each device type that has it on, with its dtype.
@@ -21,6 +22,12 @@ class Kept:
     tensor: torch.Tensor
     version: int
     requires_grad: bool
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether nothing has written to the tensor since it was kept."""
+        _, version = internals.base_and_version(self.tensor)
+        return version == self.version
 
 
 @dataclass(slots=True, eq=False)

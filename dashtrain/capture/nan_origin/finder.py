@@ -22,6 +22,7 @@ from dashtrain.capture.nan_origin.statistics import RunningStatistics
 from dashtrain.capture.nan_origin.tape import Tape, find_call_place
 from dashtrain.capture.nan_origin.values import Extremes
 from dashtrain.capture.step_hooks import WatchedOptimizer
+from dashtrain.capture.step_internals import count_dispatch_modes
 from dashtrain.core import replay_internals
 from dashtrain.core.nan_origin import NanOrigin
 from dashtrain.kernels import Later, is_capturing
@@ -32,8 +33,6 @@ from dashtrain.recording.values import as_number, is_pending
 MAX_ZERO_GRADIENT_CHECKS = 100
 _BYTES_PER_MB = 2**20
 _KEPT_MEMORY_SHARE = 0.25  # Of `extra_memory_mb`.
-# On other devices, reading a value would make the host wait for all queued work.
-_DEVICES_WITH_EVENTS = ("cpu", "cuda")
 # These words are in the errors of torch's distributions, samplers and losses, and in most users' checks.
 _ERROR_ABOUT_VALUES = re.compile(
     r"\b(nans?|infs?|isnan)\b|finite|invalid values|between 0 and 1", re.IGNORECASE
@@ -103,21 +102,23 @@ class NanFinder:
     def on_call_begin(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], frame: FrameType
     ) -> None:
-        self.tape.begin_module(module, args, kwargs, frame)
+        place = find_call_place(frame)
+        self.tape.begin_module(module, args, kwargs, place)
         if self._statistics.has_any and module.training:
             step = self._clock.open_step if torch.is_grad_enabled() else self._clock.log_step
-            self._statistics.note_call(module, step, find_call_place(frame))
+            self._statistics.note_call(module, step, place)
 
     def check_open_pass(self) -> None:
         """Search if the latest loss is not finite, although `backward` has not been called on it."""
-        if self.tape.last_scalar is None or is_capturing():
+        entries = self.tape.read()
+        if entries.last_scalar is None or is_capturing():
             return
-        scalar, result = self.tape.last_scalar
+        scalar, result = entries.last_scalar
         with replay_internals.unseen():
             loss = _read(as_number(scalar))
         if not math.isfinite(loss):
             self.tape.pause()
-            self._on_bad_loss(Pass(result, self.tape.module_calls), loss, self._clock.open_step)
+            self._on_bad_loss(Pass(result, entries.module_calls), loss, self._clock.open_step)
 
     @compiling.uncompiled
     def before_backward(self, loss: torch.Tensor, gradient: object) -> None:
@@ -125,12 +126,16 @@ class NanFinder:
             return
         try:
             self._open_backward = None
-            taped = self.tape.end_pass(loss)
+            self.tape.end_pass(loss)
             self._statistics.untrained_module_ids.clear()
-            can_read = loss.numel() == 1 and loss.is_floating_point() and type(loss) is torch.Tensor
-            if can_read and loss.device.type in _DEVICES_WITH_EVENTS and not is_capturing():
+            if type(loss) is not torch.Tensor or loss.numel() != 1 or not loss.is_floating_point():
+                return
+            if loss.is_cpu and not count_dispatch_modes() and math.isfinite(loss.item()):
+                self._is_loss_bad = False
+            # On other devices, reading a value would make the host wait for all queued work.
+            elif (loss.is_cpu or loss.is_cuda) and not is_capturing():
                 with replay_internals.unseen():
-                    self._open_backward = (taped, as_number(loss))
+                    self._open_backward = (self.tape.read().passes[-1], as_number(loss))
         except Exception as error:
             self._recorder.faults.failed("reading the loss", error, dropped=0)
 
@@ -156,8 +161,8 @@ class NanFinder:
         """Search if an optimizer is about to use gradients that are not finite."""
         last_norm = self._last_norm
         self._last_norm = norm
-        if norm is None or is_pending(norm):
-            self._last_passes = [] if norm is None else list(self.tape.passes)
+        if norm is None or (callable(norm) and is_pending(norm)):
+            self._last_passes = [] if norm is None else list(self.tape.read().passes)
             self._may_spoil_weights = self._step_origin is not None
             self._are_weights_spoilt = self._are_weights_spoilt and self._is_loss_bad
             return
@@ -197,7 +202,10 @@ class NanFinder:
     def end_step(self, *, keeps_tape: bool, is_reported: bool) -> None:
         """Handle the end of a step. The tape is kept if a pass that has begun may go on after it."""
         if self._statistics.has_any:
-            self._check_statistics(is_due=is_reported or self._step_origin is not None)
+            is_due = is_reported or self._step_origin is not None
+            if is_due or self._statistics.is_check_open:
+                self._check_statistics(is_due=is_due)
+            self._statistics.suspect = None
         self._step_origin = None
         if not keeps_tape:
             self.tape.clear()
@@ -227,20 +235,22 @@ class NanFinder:
     def _check_error(self, error: BaseException | None) -> None:
         """Search if the job is ending with an error about NaN, in a pass that has no loss yet."""
         is_about_values = isinstance(error, Exception) and _ERROR_ABOUT_VALUES.search(str(error))
-        if not (is_about_values and self.tape.module_calls) or self._are_weights_spoilt or self._step_origin:
+        entries = self.tape.read()
+        if not (is_about_values and entries.module_calls) or self._are_weights_spoilt or self._step_origin:
             return
         self.tape.pause()
-        taped = Pass(None, self.tape.module_calls + self.tape.function_calls)
+        taped = Pass(None, entries.module_calls + entries.function_calls)
         if origin := self._explain_weights(self._last_norm):
             self._log.add(origin)
         elif origin := self._search.explain_error(taped):
             self._log.add(replace(origin, step=self._clock.open_step, has_raised=True))
 
     def _explain_gradients(self) -> NanOrigin:
-        passes = list(self.tape.passes)
-        if not passes and self.tape.last_scalar:  # The job has called `torch.autograd.backward`.
-            _, loss = self.tape.last_scalar
-            passes.append(Pass(loss, self.tape.module_calls))
+        entries = self.tape.read()
+        passes = list(entries.passes)
+        if not passes and entries.last_scalar:  # The job has called `torch.autograd.backward`.
+            _, loss = entries.last_scalar
+            passes.append(Pass(loss, entries.module_calls))
         origin = self._search.explain_gradients(passes, are_weights_unchanged=True)
         return replace(origin or NanOrigin(step=0, kind="unknown"), step=self._clock.open_step)
 

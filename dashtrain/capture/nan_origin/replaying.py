@@ -18,15 +18,14 @@ from dashtrain.capture.nan_origin.arguments import (
     name_argument,
 )
 from dashtrain.capture.nan_origin.calls import Call, Kept, Pass, Result, list_calls_behind
+from dashtrain.capture.nan_origin.entries import list_results
 from dashtrain.capture.nan_origin.rewinding import Rewinding
-from dashtrain.capture.nan_origin.tape import list_results
 from dashtrain.capture.nan_origin.tracking import Tracker, name_function
 from dashtrain.capture.nan_origin.values import find_fault
 from dashtrain.capture.outputs import tensors_in
 from dashtrain.capture.replay.copies import CannotReplay, Copier
 from dashtrain.capture.replay.guard import guard_replay
 from dashtrain.capture.replay.outside_state import OutsideState
-from dashtrain.core import internals
 from dashtrain.core.nan_origin import NanOrigin
 from dashtrain.errors import log_caught
 
@@ -162,7 +161,7 @@ class Replay:
                     continue
                 self._seen_tensor_ids.add(id(tensor))
                 self._tracker.add_batch_tensor(tensor)
-                if (kept is None or _is_unchanged(kept)) and (fault := find_fault(tensor)):
+                if (kept is None or kept.is_unchanged) and (fault := find_fault(tensor)):
                     origin = NanOrigin(
                         step=0,
                         kind="data",
@@ -225,13 +224,13 @@ class Replay:
         if call not in self._results:
             return False
         for kept, result in zip(call.outputs or [], self._results[call], strict=False):
-            if _is_unchanged(kept) and find_fault(kept.tensor) and not find_fault(result):
+            if kept.is_unchanged and find_fault(kept.tensor) and not find_fault(result):
                 return False
         return True
 
     def _use_kept_outputs(self, call: Call) -> None:
         self._results.pop(call, None)
-        if call.outputs is None or not all(map(_is_unchanged, call.outputs)):
+        if call.outputs is None or not all(kept.is_unchanged for kept in call.outputs):
             return
         module = call.callee() if isinstance(call.callee, weakref.ref) else None
         self._results[call] = [self._restore(kept) for kept in call.outputs]
@@ -303,8 +302,3 @@ def _drop_gradient(parameter: torch.Tensor) -> None:
 def _as_result(tensor: torch.Tensor) -> torch.Tensor:
     with torch.enable_grad():
         return tensor.detach().requires_grad_().clone()
-
-
-def _is_unchanged(kept: Kept) -> bool:
-    _, version = internals.base_and_version(kept.tensor)
-    return version == kept.version

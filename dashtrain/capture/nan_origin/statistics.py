@@ -4,7 +4,7 @@ They are not used in train mode, so the training loss stays finite. The model fa
 """
 
 import math
-from typing import NamedTuple
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -19,12 +19,7 @@ from dashtrain.recording.values import as_number, is_pending
 
 _NAMES = ("running_mean", "running_var")
 
-
-class _Suspect(NamedTuple):
-    """The call that may have spoilt the statistics."""
-
-    step: int
-    place: Place | None
+_Suspect: TypeAlias = tuple[int, Place | None]  # The step and line of the call that may have spoilt them.
 
 
 class RunningStatistics:
@@ -33,16 +28,19 @@ class RunningStatistics:
     Attributes:
         has_any: Whether there are statistics to check. If not, skip all other calls.
         untrained_module_ids: The modules that have run since the last backward pass. The caller clears it.
+        suspect: The call of the open step that is blamed for bad statistics. The caller clears it too.
+        is_check_open: Whether `check` has work to do in a step that is not due.
     """
 
     def __init__(self, models: WatchedModels) -> None:
         self.has_any = False
         self.untrained_module_ids: set[int] = set()
+        self.suspect: _Suspect | None = None
+        self.is_check_open = False
         self._models = models
         self._owners: list[tuple[Node, str]] = []  # Each module with the name of one of its statistics.
         self._is_reported = False
         self._has_unseen_pass = False
-        self._suspect: _Suspect | None = None
         self._pending: tuple[float | Later[float], _Suspect] | None = None
 
     def refresh(self) -> None:
@@ -60,19 +58,21 @@ class RunningStatistics:
         has_no_gradients = not torch.is_grad_enabled()
         if has_no_gradients or id(module) in self.untrained_module_ids:
             self._has_unseen_pass = True
+            self.is_check_open = True
         self.untrained_module_ids.add(id(module))
-        if has_no_gradients or self._suspect is None:
-            self._suspect = _Suspect(step, place)
+        if has_no_gradients or self.suspect is None:
+            self.suspect = (step, place)
 
     def check(self, step: int, *, is_due: bool, may_wait: bool) -> NanOrigin | None:
         """Call this at the end of a step. Return the first bad statistic, once a check has found one."""
         if (is_due or self._has_unseen_pass) and self._pending is None:
-            self._begin_check(self._suspect or _Suspect(step, None))
-        self._suspect = None
+            self._begin_check(self.suspect or (step, None))
+        self.is_check_open = self._pending is not None
         if self._pending is None or (is_pending(self._pending[0]) and not may_wait):
             return None
         largest, suspect = self._pending
         self._pending = None
+        self.is_check_open = self._has_unseen_pass
         if math.isfinite(largest() if callable(largest) else largest):
             return None
         with hide_from_dispatch_modes():
@@ -87,17 +87,18 @@ class RunningStatistics:
                 self._pending = (as_number(joined.abs().max()), suspect)
 
     def _find_origin(self, suspect: _Suspect) -> NanOrigin | None:
+        step, place = suspect
         for name, layer, buffer in self._list_buffers():
             if fault := find_fault(buffer):
                 self._is_reported = True
                 self.has_any = False
                 return NanOrigin(
-                    step=suspect.step,
+                    step=step,
                     kind="statistics",
                     value=fault.worst_value,
                     tensor=name,
                     layer=layer,
-                    source=suspect.place.read() if suspect.place else None,
+                    source=place.read() if place else None,
                 )
         return None
 
