@@ -10,6 +10,7 @@ import torch
 from dashtrain.capture import clip_hook
 from dashtrain.capture.norms import Number, combine, is_part, is_readable, measure_norm
 from dashtrain.capture.step_hooks import WatchedOptimizer
+from dashtrain.capture.step_internals import count_dispatch_modes
 from dashtrain.core import clipping_internals, internals
 from dashtrain.core.clipping_internals import FLAT_SHARD_MARK, ClipArguments
 from dashtrain.core.step_series import CLIPPED, GRADIENT_NORM
@@ -103,7 +104,10 @@ class GradientNorms:
         is_late = not is_counting and optimizer.steps_first is False
         if self._are_clips_spent and not is_late:
             self.forget_clips()
-        with internals.outside_dispatch_modes():
+        if count_dispatch_modes():
+            with internals.outside_dispatch_modes():
+                parts = self._find_parts(stepper.param_groups())
+        else:
             parts = self._find_parts(stepper.param_groups())
         # A fused optimizer gets gradients that are still scaled, and skips an overflow by itself.
         overflow = stepper.attribute("found_inf")
@@ -132,12 +136,11 @@ class GradientNorms:
             if group["params"] and hasattr(group["params"][0], FLAT_SHARD_MARK):
                 is_flat_shard = True
         parts = []
-        for clip in self.clips:
-            if not clip.gradient_ids.isdisjoint(gradients):
-                parts.append(clip)
-        if unclipped_ids := gradients.keys() - self._clipped_ids:
-            if parts:
-                gradients = {key: gradient for key, gradient in gradients.items() if key in unclipped_ids}
+        if self.clips:
+            parts = [clip for clip in self.clips if not clip.gradient_ids.isdisjoint(gradients)]
+            for key in self._clipped_ids:
+                gradients.pop(key, None)
+        if gradients:
             rest = _measure_part(list(gradients.values()))
             if not self._sees_clipping or clip_hook.is_clipping_compiled():
                 rest.is_recordable = False
