@@ -28,7 +28,7 @@ from dashtrain.core import internals
 from dashtrain.core.spans import FORWARD, SYNC
 from dashtrain.kernels import is_capturing
 from dashtrain.recording.recorder import Recorder
-from dashtrain.recording.timing.timeline import Stamp
+from dashtrain.recording.timing.marks import Stamp
 
 # The entry hook gives up on a step after this many calls of other modules, such as a loader's transforms.
 _MAX_OTHER_CALLS = 1000

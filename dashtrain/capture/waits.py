@@ -20,7 +20,7 @@ from dashtrain.core import distributed_internals, internals
 from dashtrain.core.distributed_internals import Place
 from dashtrain.core.records import Facts
 from dashtrain.recording.recorder import Recorder
-from dashtrain.recording.timing.timeline import Stamp
+from dashtrain.recording.timing.marks import Stamp
 
 _NO_ARGUMENT = object()
 _timers: list["WaitTimer"] = []

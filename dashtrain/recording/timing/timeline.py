@@ -3,9 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from collections.abc import Callable
+
+import numpy as np
 
 from dashtrain.core.names import MAX_NAME_LENGTH, escape_for_sqlite
 from dashtrain.core.records import Record
@@ -16,38 +16,33 @@ from dashtrain.core.spans import (
     MAX_SPAN_NAMES,
     OTHER,
     STEP,
-    SYNC,
+    SpanColumns,
     SpanRow,
-    pack_spans,
+    as_columns,
+    pack_columns,
 )
 from dashtrain.errors import ArgumentError
-from dashtrain.kernels import background_cuda_access
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.steps import StepClock
-from dashtrain.recording.timing.waits import join_waits
+from dashtrain.recording.timing.marks import (
+    AFTER_FORWARD,
+    PHASES_WITHOUT_SPANS,
+    UNKNOWN_EXAMPLES,
+    MarkedStep,
+    MarkReader,
+    Stamp,
+)
 
 MAX_MARKS_PER_STEP = 2000
 MAX_WAITS_PER_STEP = 5000
 MAX_QUEUED = 200_000  # The most steps, and the most named spans, that may wait for the writer thread.
 
 # Spans are sent more often at the start of a job, so that the dashboard soon has something to show.
-_EARLY_PERIOD_SECONDS = 30.0
+_EARLY_PERIOD_SECONDS = 10.0
 _EARLY_SEND_SECONDS = 2.0
 _LATER_SEND_SECONDS = 5.0
 _MAX_HOLD_SECONDS = 10.0
 _FULL_BATCH_SPANS = 50_000
-_UNKNOWN_EXAMPLES = -1
-# This marks the end of a forward pass. What happens next shows which phase began there.
-_AFTER_FORWARD = "after forward"
-_PHASES_WITHOUT_SPANS = (_AFTER_FORWARD, OTHER)
-
-# A time from `perf_counter`. On a GPU it comes with a CUDA event, which the writer thread reads later.
-Stamp: TypeAlias = float | tuple[float, Any]
-# A step's number, phases, stamps and examples. The stamps are those of the phases, of the step's end, and of
-# the start and end of each wait. The garbage collector stops tracking a plain tuple of plain values. Lists or
-# named tuples that wait for the writer would reach the oldest generation and cause full collections, which
-# take a tenth of a second each once torch is imported.
-_MarkedStep: TypeAlias = tuple[int, tuple[str, ...], tuple[Stamp, ...], int | None]
 
 
 class Timeline:
@@ -73,12 +68,12 @@ class Timeline:
         self._fetched_examples = 0
 
         # These wait for the writer thread.
-        self._marked_steps: deque[_MarkedStep] = deque()
+        self._marked_steps: deque[MarkedStep] = deque()
         self._named_spans: deque[SpanRow] = deque()
 
         # Only the writer thread uses these.
         self._held_spans: list[SpanRow] = []
-        self._last_device_time = 0.0
+        self._mark_reader = MarkReader()
         self._start_time = time.monotonic()
         self._next_send_time = self._start_time + _EARLY_SEND_SECONDS
 
@@ -97,18 +92,18 @@ class Timeline:
 
     def begin_forward(self) -> None:
         """Mark the start of a module's call. Calls that follow each other count as one forward pass."""
-        if self._phases[-1] == _AFTER_FORWARD:
+        if self._phases[-1] == AFTER_FORWARD:
             del self._phases[-1]
             del self._stamps[-1]
         else:
             self.begin(FORWARD)
 
     def end_forward(self) -> None:
-        self.begin(_AFTER_FORWARD)
+        self.begin(AFTER_FORWARD)
 
     def mark_backward(self) -> None:
         """Mark that a backward pass is running. If it follows a forward pass, it began where that ended."""
-        if self._phases[-1] == _AFTER_FORWARD:
+        if self._phases[-1] == AFTER_FORWARD:
             self._phases[-1] = BACKWARD
         elif self._phases[-1] != BACKWARD:
             self.begin(BACKWARD)
@@ -153,8 +148,7 @@ class Timeline:
         if self._wait_stamps:
             self._stamps += self._wait_stamps
             self._wait_stamps = []
-        if self._fetched_examples:
-            examples = self._fetched_examples
+        examples = self._fetched_examples or (UNKNOWN_EXAMPLES if examples is None else examples)
         if len(self._marked_steps) < MAX_QUEUED:
             self._marked_steps.append((step, tuple(self._phases), tuple(self._stamps), examples))
         else:
@@ -165,7 +159,7 @@ class Timeline:
         self._training_thread = threading.get_ident()
 
     def _count_dropped_step(self) -> None:
-        names = [STEP, *(phase for phase in self._phases if phase not in _PHASES_WITHOUT_SPANS)]
+        names = [STEP, *(phase for phase in self._phases if phase not in PHASES_WITHOUT_SPANS)]
         lost_spans = [name for name in names if name not in self._span_names]
         message = "the phases of steps come faster than they can be stored, so some are left out."
         self._faults.warn("phases", message, dropped=len(lost_spans))
@@ -187,7 +181,7 @@ class Timeline:
             return
         seconds = time.perf_counter() - start
         covers_several_steps = self._clock.upcoming > step + 1
-        example_count = _UNKNOWN_EXAMPLES if examples is None else examples
+        example_count = UNKNOWN_EXAMPLES if examples is None else examples
         self._named_spans.append((name, step, start, seconds, example_count, covers_several_steps))
 
     def take(self, offset: float, *, urgent: bool) -> Record | None:
@@ -202,83 +196,41 @@ class Timeline:
         self._next_send_time = now + (_EARLY_SEND_SECONDS if is_early else _LATER_SEND_SECONDS)
 
         marked_steps = [self._marked_steps.popleft() for _ in range(len(self._marked_steps))]
-        spans = self._held_spans + [self._named_spans.popleft() for _ in range(len(self._named_spans))]
-        for marked_step in marked_steps:
-            spans += self._make_spans(*marked_step)
+        rows = self._held_spans + [self._named_spans.popleft() for _ in range(len(self._named_spans))]
         self._held_spans = []
-        if not urgent and len(spans) < _FULL_BATCH_SPANS:
-            spans = self._hold_back_unfinished_steps(spans)
-        if not spans:
+        if not marked_steps and not rows:
             return None
-        return pack_spans(spans, time.time() + offset - time.perf_counter())
+        marked_names, marked_columns, waits = self._mark_reader.read(marked_steps, self._span_names)
+        row_names, row_columns = as_columns(rows + waits)
+        row_columns.name_indices[:] += len(marked_names)
+        columns = SpanColumns(*map(np.concatenate, zip(marked_columns, row_columns, strict=True)))
+        names = marked_names + row_names
+        if not urgent and len(columns.steps) < _FULL_BATCH_SPANS:
+            columns = self._hold_back_unfinished_steps(names, columns)
+        if not len(columns.steps):
+            return None
+        return pack_columns(*_without_spare_names(names, columns), time.time() + offset - time.perf_counter())
 
-    def _hold_back_unfinished_steps(self, spans: list[SpanRow]) -> list[SpanRow]:
+    def _hold_back_unfinished_steps(self, names: list[str], columns: SpanColumns) -> SpanColumns:
         """Keep the spans of steps that may still get more, and return the rest. A step is sent in one go."""
         first_unfinished_step = self._clock.upcoming
         if self.is_marking:  # A user's span may end a little after the optimizer has ended its step.
             first_unfinished_step -= 1
-        oldest_end = time.perf_counter() - _MAX_HOLD_SECONDS
-        unfinished_steps = {
-            step
-            for _, step, start, seconds, _, _ in spans
-            if step >= first_unfinished_step and start + seconds > oldest_end
-        }
-        ready_spans = []
-        for span in spans:
-            _, step, _, _, _, _ = span
-            if step in unfinished_steps:
-                self._held_spans.append(span)
-            else:
-                ready_spans.append(span)
-        return ready_spans
-
-    def _make_spans(
-        self, step: int, phases: Sequence[str], stamps: Sequence[Stamp], examples: int | None
-    ) -> list[SpanRow]:
-        """Return the spans of a step and its phases, except those that the user times under the same name."""
-        edge_count = len(phases) + 1
-        all_times = self._to_seconds(stamps, edge_count)
-        times = all_times[:edge_count]
-        spans: list[SpanRow] = []
-        if STEP not in self._span_names:
-            example_count = _UNKNOWN_EXAMPLES if examples is None else examples
-            spans.append((STEP, step, times[0], times[-1] - times[0], example_count, False))
-        for phase, (start, end) in zip(phases, pairwise(times), strict=False):
-            if phase not in _PHASES_WITHOUT_SPANS and phase not in self._span_names:
-                spans.append((phase, step, start, end - start, _UNKNOWN_EXAMPLES, False))
-        if len(all_times) > edge_count:
-            for start, seconds in join_waits(all_times[edge_count:], phases, times):
-                spans.append((SYNC, step, start, seconds, _UNKNOWN_EXAMPLES, False))
-        return spans
-
-    def _to_seconds(self, stamps: Sequence[Any], edge_count: int) -> Sequence[float]:
-        """Return the device's times if all stamps have an event of one device, and else the host's times.
-
-        The first `edge_count` stamps are in the order of time.
-        """
-        if all(type(stamp) is float for stamp in stamps):
-            return stamps
-        if not all(isinstance(stamp, tuple) for stamp in stamps):
-            return [_host_time(stamp) for stamp in stamps]
-        host_start, first_event = stamps[0]
-        events = [event for _, event in stamps]
-        if any(event.device != first_event.device for event in events):  # The model moved during this step.
-            return [_host_time(stamp) for stamp in stamps]
-        # A device runs behind the host, so its step starts no sooner than its previous step ended.
-        start = max(host_start, self._last_device_time)
-        times = [start]
-        with background_cuda_access(first_event.device):
-            for event in events:
-                event.synchronize()
-            for event in events[1:]:
-                times.append(start + first_event.elapsed_time(event) / 1000)
-        times[:edge_count] = accumulate(times[:edge_count], max)
-        self._last_device_time = times[edge_count - 1]
-        return times
+        is_recent = columns.starts + columns.durations > time.perf_counter() - _MAX_HOLD_SECONDS
+        unfinished_steps = columns.steps[is_recent & (columns.steps >= first_unfinished_step)]
+        is_held = np.isin(columns.steps, unfinished_steps)
+        held_spans = zip(*(column[is_held].tolist() for column in columns), strict=True)
+        self._held_spans = [
+            (names[name_index], step, start, seconds, examples, not is_within_step)
+            for name_index, step, start, seconds, examples, is_within_step in held_spans
+        ]
+        return SpanColumns(*(column[~is_held] for column in columns))
 
 
-def _host_time(stamp: Stamp) -> float:
-    if isinstance(stamp, tuple):
-        seconds, _ = stamp
-        return seconds
-    return stamp
+def _without_spare_names(names: list[str], columns: SpanColumns) -> tuple[list[str], SpanColumns]:
+    """Leave out the names that no span has, and list each of the others once."""
+    used_indices = np.flatnonzero(np.bincount(columns.name_indices)).tolist()
+    used_names = list(dict.fromkeys(names[index] for index in used_indices))
+    new_indices = np.zeros(len(names), np.int64)
+    new_indices[used_indices] = [used_names.index(names[index]) for index in used_indices]
+    return used_names, columns._replace(name_indices=new_indices[columns.name_indices])
