@@ -66,9 +66,12 @@ _wrapper = _Wrapper()
 
 
 def add_listener(listener: BackwardListener) -> bool:
-    """Tell the listener about each call of `Tensor.backward`. Return whether that is safe under compiling."""
+    """Tell the listener about each call of `Tensor.backward`. Return whether that is safe under compiling.
+
+    The newest listener comes first. So a session's tape has stopped before `dashtrain run` reads the loss.
+    """
     if listener not in _wrapper.listeners:
-        _wrapper.listeners += (listener,)
+        _wrapper.listeners = (listener, *_wrapper.listeners)
     return _wrapper.install()
 
 

@@ -151,7 +151,7 @@ class WatchedOptimizers:
     def _is_watched(self, optimizer: object) -> bool:
         # This runs at every step, where `any` with a generator would cost more Python calls.
         for watched in self._model_by_optimizer:
-            if id(optimizer) in watched.stepper.ids and watched.is_alive:
+            if id(optimizer) in watched.stepper.ids and watched.stepper.outer() is not None:
                 return True
         return False
 

@@ -11,7 +11,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -30,6 +30,14 @@ MAX_OTHER_CALLS = 10_000
 MODULES_WITH_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _MAX_KNOWN_MODULES = 100
 _GLOBALS_OF_MODULE_CALLS = vars(nn.modules.module)
+
+
+class _OtherModule(NamedTuple):
+    """A module that is not watched, such as a loss function, a teacher or a wrapper."""
+
+    reference: "weakref.ref[nn.Module]"
+    has_parameters: bool
+    holds_watched_module: bool
 
 
 class CallListener(Protocol):
@@ -69,8 +77,7 @@ class OuterCalls:
         self._hook_id = RemovableHandle(self._entry_hooks).id
         self._exit_hook = compiling.TemporaryHook(self._on_exit)
         self._modules_by_id: dict[int, weakref.ref[nn.Module]] = {}
-        # By id, the modules that are not watched, and whether each holds a watched one.
-        self._other_modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
+        self._other_modules: dict[int, _OtherModule] = {}  # By id.
         self._other_calls_left = 0
         self._read_keywords = internals.keywords_of_call.without_guard()
         self.is_enabled = global_hooks is not None and can_watch_forward()
@@ -116,13 +123,14 @@ class OuterCalls:
             if self._recorder.process != os.getpid() or not is_real_forward():
                 self._listener.on_endless_call()
                 return
-            if not is_watched and next(module.parameters(), None) is None:
+            other = None if is_watched else self._describe_other(module)
+            if other and not other.has_parameters:
                 return
             has_fast_path = not module.training and isinstance(module, MODULES_WITH_FAST_PATH)
             frame: FrameType | None = sys._getframe(1)
             if frame and frame.f_globals is not _GLOBALS_OF_MODULE_CALLS:
                 frame = internals.find_module_call()
-            if frame is None or has_fast_path or (not is_watched and self._holds_watched_module(module)):
+            if frame is None or has_fast_path or (other and other.holds_watched_module):
                 self._listener.on_endless_call()
                 return
             del self._entry_hooks[self._hook_id]
@@ -143,10 +151,14 @@ class OuterCalls:
         except Exception as error:
             self._recorder.faults.failed("watching a forward pass", error)
 
-    def _holds_watched_module(self, module: nn.Module) -> bool:
-        reference, is_wrapper = self._other_modules.get(id(module), (None, False))
-        if reference is None or reference() is not module:
-            is_wrapper = any(id(inner) in self._modules_by_id for inner in module.modules())
+    def _describe_other(self, module: nn.Module) -> _OtherModule:
+        other = self._other_modules.get(id(module))
+        if other is None or other.reference() is not module:
+            other = _OtherModule(
+                weakref.ref(module),
+                has_parameters=next(module.parameters(), None) is not None,
+                holds_watched_module=any(id(inner) in self._modules_by_id for inner in module.modules()),
+            )
             if len(self._other_modules) < _MAX_KNOWN_MODULES:
-                self._other_modules[id(module)] = (weakref.ref(module), is_wrapper)
-        return is_wrapper
+                self._other_modules[id(module)] = other
+        return other

@@ -111,7 +111,7 @@ def test_a_timed_loader_behaves_like_the_loader_and_a_span_passes_errors_on():
 def test_on_a_device_the_times_come_from_events_that_only_the_writer_waits_for(monkeypatch):
     """The events are stand-ins, on a device that takes a second for whatever lies between two of them."""
 
-    monkeypatch.setattr("dashtrain.recording.timing.timeline.background_cuda_access", contextlib.nullcontext)
+    monkeypatch.setattr("dashtrain.recording.timing.marks.background_cuda_access", contextlib.nullcontext)
     ticks, waiters = itertools.count(), set()
 
     class Event:

@@ -10,7 +10,7 @@ from torch import nn
 import dashtrain
 from dashtrain.capture.inspection.plan import ROUTINE_INTERVAL
 
-MAX_CALLS_PER_STEP = 220
+MAX_CALLS_PER_STEP = 140
 PACKAGE_FOLDER = str(Path(dashtrain.__file__).parent)
 
 

@@ -53,6 +53,7 @@ class Entries:
         # The key is the id of a tensor. A weak reference shows that the id has not passed to another tensor.
         # A tensor that the tape holds needs none, and torch could not swap a parameter that has one.
         self._sources: dict[int, tuple[weakref.ref[torch.Tensor] | None, Source]] = {}
+        self._open_call: Call | None = None
         self._kept: list[Kept] = []
         self._kept_bytes = 0
         self._result_elements = 0
@@ -90,10 +91,14 @@ class Entries:
         call = self._make_call(weakref.ref(module), args, kwargs, setting)
         call.random_state = random_state
         self.module_calls.append(call)
+        self._open_call = call
 
     def end_module(self, output: Any) -> None:
         """Add the output of the call that `begin_module` was last told of."""
-        call = self.module_calls[-1]
+        call = self._open_call
+        if call is None:
+            return
+        self._open_call = None
         tensors = [tensor for _, tensor in tensors_in(output)]
         is_small = sum([tensor.numel() for tensor in tensors]) <= MAX_KEPT_OUTPUT_ELEMENTS
         if is_small and self._kept_bytes <= self._max_bytes:

@@ -99,7 +99,6 @@ class Tape:
     def end_pass(self, loss: torch.Tensor) -> None:
         """Note that the job calls `backward` on a tensor."""
         self.pause()
-        self._is_call_open = False
         self._notes.append((Entries.end_pass, loss))
         if not self._notes_may_wait:
             self.read()
