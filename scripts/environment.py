@@ -21,21 +21,26 @@ class Environment:
 
         `versions` are further arguments for pip, which say what versions to take.
         """
+        self._install(extra, f".[{extra}]", versions, "At first this takes a few minutes.")
+
+    def install_without_extras(self) -> None:
+        """Install only what the dashboard needs, as quickly as possible."""
+        # Compiling every module would double the time, and the dashboard imports only a few of them.
+        self._install("dashboard", ".", ["--no-compile"], "At first this takes about half a minute.")
+
+    def _install(self, name: str, requirement: str, options: Sequence[str], duration: str) -> None:
         if sys.version_info < (3, 11):  # noqa: UP036
             sys.exit(f"dashtrain needs Python 3.11 or later; this is {sys.version.split()[0]}.")
         inputs = (
             (ROOT / "pyproject.toml").read_bytes() + (ROOT / "constraints.txt").read_bytes() + bytes(ROOT)
         )
-        stamp, state = self.folder / f"installed-{extra}", hashlib.sha256(inputs).hexdigest()
+        stamp, state = self.folder / f"installed-{name}", hashlib.sha256(inputs).hexdigest()
         if stamp.exists() and stamp.read_text() == state:
             return
-        print(
-            f"Installing dashtrain[{extra}] into {self.folder}. At first this takes a few minutes.",
-            flush=True,
-        )
+        print(f"Installing dashtrain{requirement[1:]} into {self.folder}. {duration}", flush=True)
         if not self.python.exists():
             venv.create(self.folder, with_pip=True, symlinks=os.name != "nt")
-        if self.run("pip", "install", "--quiet", *versions, "--editable", f".[{extra}]"):
+        if self.run("pip", "install", "--quiet", *options, "--editable", requirement):
             sys.exit(f"The installation failed; pip says why above. To start afresh, delete {self.folder}.")
         stamp.write_text(state)
 

@@ -7,7 +7,9 @@ import os
 import platform
 import signal
 import sys
+import tempfile
 import threading
+import webbrowser
 from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -77,16 +79,26 @@ def serve(stores: tuple[str, ...], **settings: Any) -> None:
     help="The pause between two steps, in seconds.",
 )
 @click.option("--serve/--no-serve", "serves", default=True, help="Whether to serve the dashboard too.")
+@click.option(
+    "--recorded",
+    is_flag=True,
+    help="Train nothing, and open a recording of the demo in the browser. This needs no torch.",
+)
 @with_settings
-def demo(store: str, steps: int, delay: float, serves: bool, **settings: Any) -> None:
+def demo(store: str, steps: int, delay: float, serves: bool, recorded: bool, **settings: Any) -> None:
     """Train four small networks, and show them live.
 
     The networks learn to read the handwritten digits that come with scikit-learn.
     """
+    if recorded:
+        _refuse_training_options()
+        _show_recording(Settings(**settings))
+        return
     missing_modules = [name for name in ("torch", "sklearn") if find_spec(name) is None]
     if missing_modules:
         raise DashtrainError(
-            f"The demo needs {' and '.join(missing_modules)}. Run: pip install torch scikit-learn"
+            f"The demo needs {' and '.join(missing_modules)}. Run: pip install torch scikit-learn\n"
+            "To see a recording of it without them, run: dashtrain demo --recorded"
         )
     path = store_path(store)
     server_thread = None
@@ -102,6 +114,35 @@ def demo(store: str, steps: int, delay: float, serves: bool, **settings: Any) ->
     if server_thread:
         click.echo("Training is done. The dashboard stays up until you press Ctrl-C.")
         wait_for_interrupt(server_thread)
+
+
+def _refuse_training_options() -> None:
+    context = click.get_current_context()
+    for name, flag in {
+        "store": "--store",
+        "steps": "--steps",
+        "delay": "--delay",
+        "serves": "--no-serve",
+    }.items():
+        if context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--recorded trains nothing and keeps no store, so leave out {flag}.")
+
+
+def _show_recording(settings: Settings) -> None:
+    """Serve the recording from a temporary store, which is deleted when the server ends."""
+    from dashtrain.cli.recorded_demo import restore
+
+    with tempfile.TemporaryDirectory(prefix="dashtrain-demo-", ignore_cleanup_errors=True) as folder:
+        store = Path(folder).resolve() / "demo.db"
+        restore(store)
+        server = create_server([store], settings)
+        click.echo(
+            "It shows a recording of four trainings, of which three have a problem. End it with Ctrl-C."
+        )
+        # Without a display, Python would start a text browser in this terminal.
+        if sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
+            threading.Thread(target=webbrowser.open, args=(server.url,), daemon=True).start()
+        server.run()
 
 
 def wait_for_interrupt(server_thread: threading.Thread) -> None:
