@@ -14,7 +14,8 @@ from dashtrain.errors import NotFound, StoreError, StoreMissing
 from dashtrain.store.connection import Connection, reading
 from dashtrain.store.sessions import labels
 from dashtrain.store.sessions import read as sessions
-from dashtrain.store.sessions.index import SessionIndex, read_listing
+from dashtrain.store.sessions.index import SessionIndex
+from dashtrain.store.sessions.listing import read_listing, read_newest
 from dashtrain.store.sessions.read import Revisions, SessionRow, StoreFingerprint, WorkerRow
 from dashtrain.store.tensors.histories import RowCache
 from dashtrain.store.worker_data import WorkerData
@@ -165,19 +166,27 @@ class Catalog:
 
         A server uses this where `list_sessions` would read thousands of sessions for every request.
         """
+        self.free_unused_index()
         with self._index_lock:
             stamp = self.stamp()
             if stamp is None or stamp != self._index_stamp:
-                listings, _ = self._read_by_path(read_listing)
+                older = self._index.listings
+                listings, _ = self._read_by_path(
+                    lambda path, connection: read_listing(connection, older.get(path))
+                )
                 index = SessionIndex(listings, self._open_store)
                 index.take_over(self._index)
                 self._index = index
                 self._index_stamp = stamp
             return self._index
 
+    def free_unused_index(self) -> None:
+        """Free those columns of the index that nobody has asked for in a while."""
+        self._index.drop_unused_columns()
+
     def read_index_of_newest(self, count: int) -> SessionIndex:
         """Return an index of only this many of each store's newest sessions. Nothing of it is kept."""
-        listings, _ = self._read_by_path(lambda connection: read_listing(connection, count))
+        listings, _ = self._read_by_path(lambda _path, connection: read_newest(connection, count))
         return SessionIndex(listings, self._open_store)
 
     def stamp(self) -> Hashable | None:
@@ -256,19 +265,19 @@ class Catalog:
 
     def _read_all(self, read: Callable[[Connection], T]) -> tuple[list[T], list[StoreError]]:
         """Call `read` on every store. Return the results, and the errors of the stores that exist."""
-        results, problems = self._read_by_path(read)
+        results, problems = self._read_by_path(lambda _path, connection: read(connection))
         return list(results.values()), problems
 
     def _open_store(self, path: Path) -> AbstractContextManager[Connection]:
         return reading(path, self._checked_inodes)
 
-    def _read_by_path(self, read: Callable[[Connection], T]) -> tuple[dict[Path, T], list[StoreError]]:
+    def _read_by_path(self, read: Callable[[Path, Connection], T]) -> tuple[dict[Path, T], list[StoreError]]:
         results = {}
         problems = []
         for path in self._paths:
             try:
                 with reading(path, self._checked_inodes) as connection:
-                    results[path] = read(connection)
+                    results[path] = read(path, connection)
             except StoreError as error:
                 if self._strict:
                     raise

@@ -178,6 +178,37 @@ END;
 CREATE TABLE _views (name TEXT PRIMARY KEY, query TEXT NOT NULL, author TEXT, saved REAL NOT NULL);
 """
 
+KEPT_CHANGES = 4096
+
+# These optional objects spare a request the scan of all sessions. `_changes` names the sessions of the latest
+# writes. Writes of one session that follow each other share a row, so a single job never writes to it again.
+_LISTING_TABLES = f"""
+CREATE INDEX _sessions_by_start ON _sessions (started);
+
+CREATE INDEX _running_attempts ON _attempts (worker) WHERE status = 'running';
+
+CREATE INDEX _diagnoses_with_findings ON _diagnoses (worker) WHERE rank;
+
+CREATE TABLE _changes (number INTEGER PRIMARY KEY, session INTEGER NOT NULL, token INTEGER NOT NULL);
+
+CREATE TRIGGER _note_new_session AFTER INSERT ON _sessions BEGIN
+    INSERT INTO _changes VALUES (NULL, new.id, random());
+END;
+
+CREATE TRIGGER _note_deleted_session AFTER DELETE ON _sessions BEGIN
+    INSERT INTO _changes VALUES (NULL, old.id, random());
+END;
+
+CREATE TRIGGER _note_written_session AFTER UPDATE ON _sessions
+WHEN new.id IS NOT (SELECT session FROM _changes ORDER BY number DESC) BEGIN
+    INSERT INTO _changes VALUES (NULL, new.id, random());
+END;
+
+CREATE TRIGGER _drop_old_changes AFTER INSERT ON _changes BEGIN
+    DELETE FROM _changes WHERE number <= new.number - {KEPT_CHANGES};
+END;
+"""
+
 _POINTS_WITH_NAMES = """
     FROM _sessions s JOIN _workers w ON w.session = s.id
     JOIN _series n ON n.worker = w.id JOIN _points p ON p.series = n.id"""
@@ -258,7 +289,7 @@ MIGRATIONS: dict[str, Callable[["Database"], None]] = {
 
 # The statement that creates each optional table, index and trigger, by its name.
 _OPTIONAL_STATEMENTS = {
-    statement.split()[2]: statement for statement in _NewTables(_OPTIONAL_TABLES).statements
+    statement.split()[2]: statement for statement in _NewTables(_OPTIONAL_TABLES + _LISTING_TABLES).statements
 }
 
 

@@ -22,7 +22,7 @@ ALL_SAMPLES = [sample for samples in SAMPLES.values() for sample in samples]
 every_sample = pytest.mark.parametrize("sample", ALL_SAMPLES, ids=lambda sample: sample.name)
 
 # These tables hold no data of any session.
-STORE_TABLES = {"_tokens", "_sign_ins", "_views", "sqlite_sequence"}
+STORE_TABLES = {"_changes", "_tokens", "_sign_ins", "_views", "sqlite_sequence"}
 
 
 def make_origin(session, number, start_step=0):

@@ -6,7 +6,7 @@ A user's text is always passed as a component's child, so the browser never read
 
 from collections.abc import Mapping, Sequence
 from json import dumps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from dash import dcc, html
 
@@ -16,6 +16,8 @@ from dashtrain.dashboard.figures.base import Figure
 from dashtrain.dashboard.figures.time_axis import apply_time_axis
 from dashtrain.dashboard.i18n import _
 from dashtrain.dashboard.view import View
+
+Element: TypeAlias = dict[str, Any]  # A Dash component as plain data.
 
 CRITICAL_LEVEL = SEVERITIES.index("critical")  # The store gives a severity as its index in `SEVERITIES`.
 _GRAPH_CONFIG = {
@@ -27,6 +29,11 @@ _GRAPH_CONFIG = {
     "showAxisDragHandles": False,
     "responsive": True,
 }
+
+
+def element(tag: str, children: Any, **attributes: Any) -> Element:
+    """Return an HTML component as plain data. Use it for long lists, where Dash's classes are too slow."""
+    return {"type": tag, "namespace": "dash_html_components", "props": {"children": children, **attributes}}
 
 
 def query_button(
@@ -52,14 +59,14 @@ class Flip(NamedTuple):
     obsolete: Sequence[str] = ()  # These words no longer mean anything, so a click removes them.
 
 
-def flip_button(label: Any, change: Flip, style: str, *, pressed: bool) -> html.Button:
+def flip_button(label: Any, change: Flip, style: str, *, pressed: bool) -> Element:
     """Return a button that adds words to a list in the URL, or removes them.
 
     The browser computes the new list at the click. A list computed here would be out of date after the next
     click, and would undo that click.
     """
     attributes: dict[str, Any] = {"data-flip": dumps(change._asdict()), "aria-pressed": str(pressed).lower()}
-    return html.Button(label, className=style, **attributes)
+    return element("Button", label, className=style, **attributes)
 
 
 def action_button(label: str, style: str, action: str, **arguments: str | int) -> html.Button:
@@ -97,9 +104,7 @@ def segments(name: str, labels: Mapping[str, str], chosen: str) -> html.Div:
     return html.Div(buttons, className="segments", role="group")
 
 
-def toggle(
-    view: View, name: str, word: str, label: str, *, default: bool = False
-) -> tuple[bool, html.Button]:
+def toggle(view: View, name: str, word: str, label: str, *, default: bool = False) -> tuple[bool, Element]:
     """Return whether a switch is on, and its button.
 
     The URL parameter `name` lists the words of all switches that differ from their default.

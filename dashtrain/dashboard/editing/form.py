@@ -6,6 +6,7 @@ from typing import Any
 from dash import html
 
 from dashtrain.core.records import Labels
+from dashtrain.dashboard.components import widgets
 from dashtrain.dashboard.context import Context
 from dashtrain.dashboard.editing.routes import FORM_ROUTE
 from dashtrain.dashboard.i18n import _
@@ -14,7 +15,7 @@ from dashtrain.server.auth.roles import may
 from dashtrain.store.sessions.read import SessionRow
 
 
-def edit_button(context: Context, row: SessionRow, labels: Labels) -> html.Button | None:
+def edit_button(context: Context, row: SessionRow, labels: Labels) -> widgets.Element | None:
     """Return the pencil button that opens the form, or None for a viewer who may not edit."""
     if not may("writer", context.settings):
         return None
@@ -29,7 +30,8 @@ def edit_button(context: Context, row: SessionRow, labels: Labels) -> html.Butto
     }
     label = _("Edit {name}").format(name=row.name)
     data: dict[str, Any] = {"data-edit": json.dumps(form)}
-    return html.Button(html.Span(label, className="unseen"), title=label, className="action edit", **data)
+    hidden_label = widgets.element("Span", label, className="unseen")
+    return widgets.element("Button", hidden_label, title=label, className="action edit", **data)
 
 
 def form_texts() -> html.Div:

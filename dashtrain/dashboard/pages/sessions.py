@@ -52,6 +52,11 @@ def _skeleton(view: View) -> list[Any]:
 
 
 def _render(subject: Subject) -> Parts:
+    with subject.index.keeping_stores_open():
+        return _render_parts(subject)
+
+
+def _render_parts(subject: Subject) -> Parts:
     selection = Selection(subject)
     picked = picks.find_picked(subject.view, subject.index)
     shows_plots, plots_switch = widgets.toggle(subject.view, "show", "plots", _("Plots"))

@@ -20,13 +20,13 @@ MAX_OFFERED = 30  # The menu lists this many metrics, and as many config keys.
 
 def sweep_button(
     label: Any, style: str, action: str, arguments: dict[str, str], **attributes: Any
-) -> html.Button:
+) -> widgets.Element:
     """Return a button that runs an action of `sessions.js`, which works from the URL at the click."""
     attributes["data-sweep"] = json.dumps({"action": action, **arguments})
-    return html.Button(label, className=style, **attributes)
+    return widgets.element("Button", label, className=style, **attributes)
 
 
-def term_button(label: Any, style: str, term: str, **attributes: Any) -> html.Button:
+def term_button(label: Any, style: str, term: str, **attributes: Any) -> widgets.Element:
     """Return a button that adds a term to the filter, or removes it if it is there."""
     return sweep_button(label, style, "toggleTerm", {"term": term}, **attributes)
 
@@ -69,7 +69,7 @@ def render_offers(selection: Selection) -> html.Div:
     metrics = list(dict.fromkeys(metrics[:MAX_OFFERED] + ([] if search else chosen_metrics)))
     keys = list(dict.fromkeys(keys[:MAX_OFFERED] + ([] if search else chosen_keys)))
 
-    def toggle(column: Column, label: str, style: str) -> html.Button:
+    def toggle(column: Column, label: str, style: str) -> widgets.Element:
         attributes = {"aria-pressed": str(column in selection.columns).lower(), "title": column_label(column)}
         return sweep_button(label, style, "toggleColumn", {"column": column.id}, **attributes)
 

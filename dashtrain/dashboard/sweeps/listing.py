@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from dash import dcc, html
 
@@ -10,6 +10,7 @@ from dashtrain.core.loss_names import training_loss
 from dashtrain.core.records import Labels
 from dashtrain.dashboard import formats
 from dashtrain.dashboard.components import findings, tables, widgets
+from dashtrain.dashboard.components.widgets import Element, element
 from dashtrain.dashboard.editing.form import edit_button
 from dashtrain.dashboard.figures.line_styles import choose_line_style
 from dashtrain.dashboard.i18n import _
@@ -23,8 +24,6 @@ from dashtrain.query.sweeps.columns import CONFIG, Column
 from dashtrain.query.sweeps.table import CRITICAL, UNJUDGED
 from dashtrain.query.sweeps.terms import quote
 from dashtrain.store.sessions.read import SessionRow
-
-_Element: TypeAlias = dict[str, Any]
 
 PAGE_ROWS = 25
 _MAX_HEADING_CHARACTERS = 28
@@ -68,7 +67,7 @@ class Listing:
         for row, labels, cells in zip(self._rows, self._labels, cells_by_row, strict=True):
             tick = self._render_tick(_("Tick {name}").format(name=row.name), [row.id])
             edit = edit_button(self._selection.context, row, labels)
-            lines.append(_element("Tr", [_cell(tick), *cells, _element("Td", edit)]))
+            lines.append(element("Tr", [_cell(tick), *cells, element("Td", edit)]))
         table = html.Table([head, html.Tbody(lines)], className="listing")
         return [html.Div(table, className="scrolls"), html.Footer(self._render_footer())]
 
@@ -101,7 +100,7 @@ class Listing:
         parts.append(widgets.query_button(label.format(count=len(keys)), {"pick": "-".join(keys)}, "switch"))
         return [*parts, widgets.pager(self._page, self._page_count, "page")]
 
-    def _render_heading(self, column: Column, name: str) -> html.Th:
+    def _render_heading(self, column: Column, name: str) -> Element:
         selection = self._selection
         direction = "descending" if selection.is_descending else "ascending"
         attributes: dict[str, Any] = {"aria-sort": direction if column == selection.sort_column else "none"}
@@ -119,18 +118,20 @@ class Listing:
             )
         elif column.kind == columns.LAST:
             parts.append(html.Span(statistic_label(column.kind), className="statistic"))
-        return html.Th(parts, scope="col", className=_style_of(column), **attributes)
+        return element("Th", parts, scope="col", className=_style_of(column), **attributes)
 
-    def _render_tick(self, label: str, session_ids: list[str]) -> html.Button:
+    def _render_tick(self, label: str, session_ids: list[str]) -> Element:
         is_ticked = all(session_id in self._picked_colours for session_id in session_ids)
         keys = [picks.key_of(session_id) for session_id in session_ids]
         change = widgets.Flip("pick", keys, most=picks.MAX_PICKED, obsolete=self._obsolete_keys)
-        button = widgets.flip_button(html.Span(label, className="unseen"), change, "tick", pressed=is_ticked)
+        button = widgets.flip_button(
+            element("Span", label, className="unseen"), change, "tick", pressed=is_ticked
+        )
         if is_ticked and len(session_ids) == 1:
-            button.style = {"--accent": self._picked_colours[session_ids[0]]}  # type: ignore[attr-defined]
+            button["props"]["style"] = {"--accent": self._picked_colours[session_ids[0]]}
         return button
 
-    def _render_cells(self, column: Column) -> list[_Element]:
+    def _render_cells(self, column: Column) -> list[Element]:
         if column.is_metric:
             return self._render_metric(column)
         if column.kind == CONFIG:
@@ -140,7 +141,7 @@ class Listing:
             contents = list(map(self._render_name, self._rows, self._labels))
         elif column == columns.PROJECT:
             buttons = {
-                project: term_button(project, "", f"project={quote(project)}", title=project).to_plotly_json()
+                project: term_button(project, "", f"project={quote(project)}", title=project)
                 for project in {row.project for row in self._rows}
                 if project
             }
@@ -181,16 +182,17 @@ class Listing:
                 badges.append(None)
         return badges
 
-    def _render_metric(self, column: Column) -> list[_Element]:
+    def _render_metric(self, column: Column) -> list[Element]:
         values = self._table.read_values(column, self._positions)
         texts = formats.numbers(values.numbers.tolist())
         loss_names = self._table.read_loss_names(self._positions)
+        has_metric = self._table.has_metric(column.name, self._positions)
         cells = []
         for row, text in enumerate(texts):
             if values.is_missing[row]:
                 cells.append(_cell(None, className="number"))
                 continue
-            if column.kind and column.name not in self._table.list_metric_names(self._positions[[row]]):
+            if column.kind and not has_metric[row]:
                 text = _("diverged")  # It has diverged before it logged this metric.
             parts: list[Any] = [text]
             if column == columns.LOSS and not training_loss([loss_names[row]]):
@@ -205,7 +207,7 @@ class Listing:
                 cells.append(_cell(parts, className="number"))
         return cells
 
-    def _render_config(self, key: str) -> list[_Element]:
+    def _render_config(self, key: str) -> list[Element]:
         whole_texts = [configs.format_value(config, key) for config in self._configs]
         floats = [config[key] if isinstance(config.get(key), float) else None for config in self._configs]
         short_texts = shorten_names(whole_texts, _MAX_VALUE_CHARACTERS)
@@ -221,11 +223,6 @@ def _style_of(column: Column) -> str:
     return "number" if column.is_metric or column == columns.STEP else column.kind or column.name
 
 
-def _element(tag: str, children: Any, **attributes: str) -> _Element:
-    """Return an HTML component as plain data. Dash's classes would take half of the time of a request."""
-    return {"type": tag, "namespace": "dash_html_components", "props": {"children": children, **attributes}}
-
-
-def _cell(content: Any, **attributes: str) -> _Element:
+def _cell(content: Any, **attributes: str) -> Element:
     """Return a cell, which shows a dash if it has no content."""
-    return _element("Td", content if content else "–", **attributes)
+    return element("Td", content if content else "–", **attributes)

@@ -109,8 +109,7 @@ class Filter:
         return column, _compare(column, values, term)
 
     def _search(self, word: str) -> Mask:
-        texts = self._table.read_search_texts(self._everything)
-        found: Mask = np.array([word in text for text in texts], bool)
+        found = self._table.find_word(word, self._everything)
         for status in STATUSES:
             if word in self._wording.status(status).casefold():
                 found |= self._have_status(status)
@@ -152,9 +151,12 @@ class Filter:
         return found
 
     def _have_headline(self, is_wanted: Callable[[Headline], bool]) -> Mask:
-        headlines = self._table.read_headlines(self._everything)
+        positions = self._table.find_with_headline(self._everything)
+        headlines = self._table.read_headlines(positions)
         wanted = {headline for headline in set(headlines) if headline and is_wanted(headline)}
-        return np.array([headline in wanted for headline in headlines], bool)
+        found = np.zeros(len(self._everything), bool)
+        found[positions] = [headline in wanted for headline in headlines]
+        return found
 
     def _find_column(self, key: str) -> Column:
         """A config key wins over a metric of the same name, because `lr` is often both."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -70,9 +70,11 @@ class SessionTable:
     @cached_property
     def config_keys(self) -> list[str]:
         """The keys that any session's config has."""
-        configs = self._read_configs(self.index.everything).tolist()
-        distinct_places = {id(config.places): config.places for config in configs}
-        return list({key: None for places in distinct_places.values() for key in places})
+
+        def read_keys(positions: Integers) -> list[Iterable[str]]:
+            return [config.places for config in self._read_configs(positions).tolist()]
+
+        return self._join_names("config", self.index.everything, read_keys)
 
     @cached_property
     def metric_names(self) -> list[str]:
@@ -81,8 +83,11 @@ class SessionTable:
 
     def list_metric_names(self, positions: Integers) -> list[str]:
         """Return the scalars that any of these sessions has logged."""
-        distinct_names = {id(names): names for names in self._read_scalar_names(positions).tolist()}
-        return list({name: None for names in distinct_names.values() for name in names})
+        return self._join_names("scalars", positions, self._read_scalar_names)
+
+    def has_metric(self, name: str, positions: Integers) -> Mask:
+        """Tell which sessions have a scalar of this name."""
+        return np.array([name in names for names in self._read_scalar_names(positions).tolist()], bool)
 
     def read_configs(self, positions: Integers) -> list[FlatConfig]:
         return [dict(zip(*config, strict=True)) for config in self._read_configs(positions).tolist()]
@@ -135,7 +140,23 @@ class SessionTable:
 
         return self.index.cache(("diverged", self._muted_rules), positions, compute, bool)
 
-    def read_search_texts(self, positions: Integers) -> list[str]:
+    def find_with_headline(self, positions: Integers) -> Integers:
+        """Return those of these sessions that have a finding which is shown."""
+
+        def compute(unknown: Integers) -> Iterable[bool]:
+            return map(bool, self.read_headlines(unknown))
+
+        return positions[self.index.cache(("has headline", self._muted_rules), positions, compute, bool)]
+
+    def find_word(self, word: str, positions: Integers) -> Mask:
+        """Tell which sessions have a lower-case word in their search texts."""
+
+        def compute(unknown: Integers) -> Iterable[bool]:
+            return [word in text for text in self._read_search_texts(unknown)]
+
+        return self.index.cache(("has word", word), positions, compute, bool)
+
+    def _read_search_texts(self, positions: Integers) -> list[str]:
         """Return each session's id, name, project, note, tags and config values, in lower case."""
 
         def compute(unknown: Integers) -> Iterable[str]:
@@ -201,6 +222,24 @@ class SessionTable:
         return np.concatenate(
             [by_number[0], with_text[text_order], by_number[1], positions[values.is_missing]]
         )
+
+    def _join_names(
+        self, kind: str, positions: Integers, read_names: Callable[[Integers], Iterable[Iterable[str]]]
+    ) -> list[str]:
+        """Return the names that any of these sessions has, in the order of their first appearance.
+
+        Most sessions have the same names as others. Hashes find those without a loop in Python.
+        """
+
+        def compute_hashes(unknown: Integers) -> Iterable[int]:
+            all_names = list(read_names(unknown))
+            distinct = {id(names): names for names in all_names}
+            hashes_by_id = {key: hash(tuple(names)) for key, names in distinct.items()}
+            return [hashes_by_id[id(names)] for names in all_names]
+
+        hashes = self.index.cache(("hash of names", kind), positions, compute_hashes, np.int64)
+        _hashes, firsts = np.unique(hashes, return_index=True)
+        return list({name: None for names in read_names(positions[np.sort(firsts)]) for name in names})
 
     def _read_raw(self, column: Column, positions: Integers) -> list[Any]:
         """Return the stored values of a column that is no metric, with `_ABSENT` where there is none."""

@@ -7,21 +7,22 @@ whose marks are the same.
 
 import sys
 import threading
+import time
 import zlib
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dashtrain.core.records import Integers
-from dashtrain.store.connection import Connection
-from dashtrain.store.schema import IS_ALIVE
+from dashtrain.store.connection import Connection, explaining_errors
+from dashtrain.store.sessions.listing import MARK_ROWS, ROW_ID, STARTED, Listing
 from dashtrain.store.sessions.read import SessionRow
 from dashtrain.store.sessions.summaries import read_rows
 
@@ -29,45 +30,10 @@ T = TypeVar("T")
 OpenStore: TypeAlias = Callable[[Path], AbstractContextManager[Connection]]
 
 MAX_COLUMN_BYTES = 128 * 2**20  # For all columns together. The least recently used ones are dropped first.
+UNUSED_COLUMN_SECONDS = 600  # A column that nobody has asked for during this time is dropped.
 _SESSIONS_PER_READ = 4000  # This bounds the memory that filling a column needs for a moment.
 _MEASURED_VALUES = 8  # The size of this many values of each read stands for all of them.
-_MARK_ROWS = 5
-_ROW_ID, _STARTED, _STORE = 0, 1, -1  # These are rows of the marks.
-
-
-class Listing(NamedTuple):
-    """The sessions of one store."""
-
-    ids: list[str]
-    # Each session has a column: its row id, its start in microseconds, a number that changes with each
-    # write, and the number of its live attempts. Only the last one tells when a worker becomes `lost`.
-    marks: Integers
-
-
-def read_listing(connection: Connection, newest: int | None = None) -> Listing:
-    """Return the ids and the marks of a store's sessions, or of this many of the newest."""
-    sessions = "_sessions"
-    if newest is not None:
-        # The newest sessions are mostly the last rows. Read from there, few rows enter SQLite's sorter.
-        from_the_end = "SELECT id, started FROM _sessions ORDER BY id DESC LIMIT -1"
-        sessions += f" WHERE id IN (SELECT id FROM ({from_the_end}) ORDER BY started DESC LIMIT {newest:d})"
-    # Fetching all sessions as one row releases the GIL only once. `bulk.py` explains why that matters.
-    # `updated` tells a session from one that was deleted and imported again, and so has the same revision.
-    ids, *columns = connection.execute(
-        f"""SELECT json_group_array(key), json_group_array(id), json_group_array(CAST(started * 1e6 AS INT)),
-               json_group_array(revision + CAST(updated * 1e6 AS INT) % 1000000000 * 1000000)
-           FROM {sessions}"""
-    ).fetchone()
-    marks = [np.fromstring(column[1:-1], np.int64, sep=",") for column in columns]
-    live_sessions = connection.execute(
-        f"""SELECT (SELECT session FROM _workers WHERE id = worker) FROM _attempts
-            WHERE status = 'running' AND {IS_ALIVE}"""
-    )
-    live_counts = Counter(row_id for (row_id,) in live_sessions)
-    live_attempts = np.zeros_like(marks[_ROW_ID])
-    is_live = np.isin(marks[_ROW_ID], list(live_counts))
-    live_attempts[is_live] = [live_counts[row_id] for row_id in marks[_ROW_ID][is_live].tolist()]
-    return Listing(msgspec.json.decode(ids), np.array([*marks, live_attempts], np.int64))
+_STORE = MARK_ROWS  # The index adds this row to the marks of the listings.
 
 
 @dataclass
@@ -75,9 +41,19 @@ class _Column:
     values: NDArray[Any]
     is_known: NDArray[np.bool_]
     bytes_per_object: float = 0.0  # The mean size of the Python objects that the values refer to.
+    used_at: float = 0.0  # On the monotonic clock.
 
     def count_bytes(self) -> int:
+        if not self.bytes_per_object:
+            return self.values.nbytes
         return self.values.nbytes + round(self.bytes_per_object * int(np.count_nonzero(self.is_known)))
+
+
+class _KeptConnections(threading.local):
+    """The connections of a thread that is inside `SessionIndex.keeping_stores_open`."""
+
+    stack: ExitStack | None = None
+    by_store: dict[int, Connection]
 
 
 class SessionIndex:
@@ -87,7 +63,9 @@ class SessionIndex:
     """
 
     def __init__(self, listings: Mapping[Path, Listing], open_store: OpenStore) -> None:
+        self.listings = listings
         self._paths = tuple(listings)
+        self._kept = _KeptConnections()
         self._open_store = open_store
         self._columns: OrderedDict[Hashable, _Column] = OrderedDict()
         self._lock = threading.RLock()  # A column may be computed from other columns.
@@ -105,13 +83,34 @@ class SessionIndex:
             return
         old_positions = _find(older._number_rows(), self._number_rows())
         is_same = (older._marks.take(old_positions, axis=1) == self._marks).all(axis=0)
-        is_same &= (
-            older.ids[old_positions] == self.ids
-        )  # SQLite gives a deleted session's row id to the next.
+        # SQLite gives a deleted session's row id to the next session.
+        is_same &= older.ids[old_positions] == self.ids
         with older._lock:
             for name, column in older._columns.items():
-                is_known = column.is_known[old_positions] & is_same
-                self._columns[name] = _Column(column.values[old_positions], is_known, column.bytes_per_object)
+                is_known = column.is_known.take(old_positions) & is_same
+                values = column.values.take(old_positions, axis=0)
+                self._columns[name] = _Column(values, is_known, column.bytes_per_object, column.used_at)
+
+    def drop_unused_columns(self) -> None:
+        """Free the columns that nobody has asked for in `UNUSED_COLUMN_SECONDS`. This never waits."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            earliest = time.monotonic() - UNUSED_COLUMN_SECONDS
+            while self._columns and next(iter(self._columns.values())).used_at <= earliest:
+                self._columns.popitem(last=False)
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def keeping_stores_open(self) -> Iterator[None]:
+        """Let all reads of this thread in the block share one connection to each store."""
+        with ExitStack() as self._kept.stack:
+            self._kept.by_store = {}
+            try:
+                yield
+            finally:
+                self._kept.stack = None
 
     def read_rows(self, positions: Integers) -> list[SessionRow]:
         """Return the rows of these sessions."""
@@ -127,11 +126,11 @@ class SessionIndex:
         self, positions: Integers, read: Callable[[Connection, Sequence[int]], Mapping[int, T]], default: T
     ) -> list[T]:
         """Call a function of `summaries` for these sessions, and return the results in their order."""
-        row_ids = self._marks[_ROW_ID, positions]
+        row_ids = self._marks[ROW_ID, positions]
         stores = self._marks[_STORE, positions]
         results = {}
         for store in set(stores.tolist()):
-            with self._open_store(self._paths[store]) as connection:
+            with self._connect(store) as connection:
                 results[store] = read(connection, np.sort(row_ids[stores == store]).tolist())
         places = zip(stores.tolist(), row_ids.tolist(), strict=True)
         return [results[store].get(row_id, default) for store, row_id in places]
@@ -151,37 +150,51 @@ class SessionIndex:
             column = self._columns.get(name)
             if column is None:
                 column = _Column(np.empty(len(self.ids), dtype), np.zeros(len(self.ids), bool))
-            unknown = positions[~column.is_known[positions]]
+            unknown = positions[~column.is_known.take(positions)]
             for start in range(0, len(unknown), _SESSIONS_PER_READ):
                 some = unknown[start : start + _SESSIONS_PER_READ]
                 _fill(column, some, np.fromiter(compute(some), dtype, len(some)))
             has_grown = len(unknown) > 0 or name not in self._columns
+            column.used_at = time.monotonic()
             self._columns[name] = column
             self._columns.move_to_end(name)
             if has_grown:
                 self._drop_columns_over_limit()
-            return column.values[positions]
+            return column.values.take(positions, axis=0)
 
     def count_bytes(self) -> int:
         """Estimate the memory of the columns."""
         with self._lock:
             return sum(column.count_bytes() for column in self._columns.values())
 
+    @contextmanager
+    def _connect(self, store: int) -> Iterator[Connection]:
+        """A connection is always opened after the listing, so no value is older than its session's marks."""
+        kept = self._kept
+        if kept.stack is None:
+            with self._open_store(self._paths[store]) as connection:
+                yield connection
+            return
+        if store not in kept.by_store:
+            kept.by_store[store] = kept.stack.enter_context(self._open_store(self._paths[store]))
+        with explaining_errors(self._paths[store]):
+            yield kept.by_store[store]
+
     def _number_rows(self) -> Integers:
         """Return a number for each session that differs between rows and between stores."""
-        numbers: Integers = self._marks[_ROW_ID] * len(self._paths) + self._marks[_STORE]
+        numbers: Integers = self._marks[ROW_ID] * len(self._paths) + self._marks[_STORE]
         return numbers
 
     def _drop_columns_over_limit(self) -> None:
-        for name, column in list(self._columns.items()):
-            if column.count_bytes() > MAX_COLUMN_BYTES:  # It cannot be kept, so it must not push others out.
-                del self._columns[name]
+        name, newest = next(reversed(self._columns.items()))
+        if newest.count_bytes() > MAX_COLUMN_BYTES:  # It cannot be kept, so it must not push others out.
+            del self._columns[name]
         while self.count_bytes() > MAX_COLUMN_BYTES:
             self._columns.popitem(last=False)
 
     def _make_row_of_deleted_session(self, position: int) -> SessionRow:
         """The session was deleted after this index was made. The next index no longer lists it."""
-        started = int(self._marks[_STARTED, position]) / 1e6
+        started = int(self._marks[STARTED, position]) / 1e6
         return SessionRow(self.ids[position], self.ids[position], None, "finished", started, started, None, 0)
 
 
@@ -194,20 +207,21 @@ def _find(numbers: Integers, wanted: Integers) -> Integers:
 
 def _merge(listings: list[Listing]) -> tuple[NDArray[Any], Integers]:
     """Return the ids and the marks of all stores, newest first. A last row of marks numbers the stores."""
-    ids: list[str] = []
-    all_marks = [np.zeros((_MARK_ROWS, 0), np.int64)]
+    ids = np.empty(0, object)
+    all_marks = [np.zeros((MARK_ROWS + 1, 0), np.int64)]
     for store, listing in enumerate(listings):
         marks = np.vstack([listing.marks, np.full(len(listing.ids), store)])
-        if ids:
-            taken_ids = set(ids)
-            marks = marks[:, [id not in taken_ids for id in listing.ids]]
-            ids += [id for id in listing.ids if id not in taken_ids]
+        if len(ids):
+            taken_ids = set(ids.tolist())
+            is_new = np.array([id not in taken_ids for id in listing.ids.tolist()], bool)
+            marks = marks[:, is_new]
+            ids = np.concatenate([ids, listing.ids[is_new]])
         else:
-            ids += listing.ids
+            ids = listing.ids
         all_marks.append(marks)
     marks = np.hstack(all_marks)
-    order = np.argsort(marks[_STARTED], kind="stable")[::-1]
-    return np.array(ids, object)[order], marks.take(order, axis=1)
+    order = np.argsort(marks[STARTED], kind="stable")[::-1]
+    return ids[order], marks.take(order, axis=1)
 
 
 def _fill(column: _Column, positions: Integers, values: NDArray[Any]) -> None:
