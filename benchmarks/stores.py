@@ -28,7 +28,7 @@ from dashtrain.core.records import (
     pack_histograms,
 )
 from dashtrain.core.spans import SPAN
-from dashtrain.diagnosis.cache import cache_key
+from dashtrain.diagnosis.choices import cache_key
 from dashtrain.diagnosis.engine import Engine
 from dashtrain.store.catalog import Catalog
 from dashtrain.store.diagnoses import write_diagnosis

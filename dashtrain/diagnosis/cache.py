@@ -1,6 +1,5 @@
 """Reads findings: from the store's cache where that is up to date, and otherwise from the history."""
 
-import hashlib
 import math
 import threading
 import time
@@ -12,7 +11,13 @@ import msgspec
 from dashtrain.core.findings import Finding
 from dashtrain.core.lru_cache import LruCache
 from dashtrain.diagnosis.causes import arrange, merge_by_severity
-from dashtrain.diagnosis.choices import Choices, changed_thresholds, muted_rules, unknown_rule_error
+from dashtrain.diagnosis.choices import (
+    Choices,
+    cache_key,
+    changed_thresholds,
+    muted_rules,
+    unknown_rule_error,
+)
 from dashtrain.diagnosis.custom.stored import list_custom_rules, read_custom_findings
 from dashtrain.diagnosis.engine import Engine
 from dashtrain.diagnosis.failures import FailureLog
@@ -26,16 +31,6 @@ from dashtrain.store.worker_data import WorkerData
 SLICE_SECONDS = 0.5  # With `may_lag`, one call reads the history for this long.
 TEAM_LAG_SECONDS = 3.0
 _MAX_KEPT_ENGINES = 64
-
-
-def cache_key(choices: Choices) -> str:
-    """Return a text that changes when a rule is added, gets a new version, or gets another threshold."""
-    specs = [
-        (name, rule.version, rule.threshold, sorted(rule.may_cause))
-        for name, rule in built_in_rules().items()
-    ]
-    digest = hashlib.sha256(repr(specs).encode()).hexdigest()[:16]
-    return f"{digest} {changed_thresholds(choices)}"
 
 
 class WorkerFindings(NamedTuple):

@@ -1,6 +1,7 @@
 """Parses and checks the `rules` option, which mutes a rule or changes its threshold."""
 
 import difflib
+import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -68,6 +69,16 @@ def changed_thresholds(choices: Choices) -> dict[str, float]:
         for name, threshold in sorted(choices.items())
         if name in rules and threshold is not None and threshold != rules[name].threshold
     }
+
+
+def cache_key(choices: Choices) -> str:
+    """Return a text that changes when a rule is added, gets a new version, or gets another threshold."""
+    specs = [
+        (name, rule.version, rule.threshold, sorted(rule.may_cause))
+        for name, rule in built_in_rules().items()
+    ]
+    digest = hashlib.sha256(repr(specs).encode()).hexdigest()[:16]
+    return f"{digest} {changed_thresholds(choices)}"
 
 
 def muted_rules(choices: Choices) -> set[str]:

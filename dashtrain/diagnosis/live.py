@@ -11,9 +11,8 @@ import msgspec
 from dashtrain.core.findings import Finding
 from dashtrain.core.lru_cache import LruCache
 from dashtrain.core.records import Facts, Origin, Points, Record, Report
-from dashtrain.diagnosis.cache import cache_key
 from dashtrain.diagnosis.causes import arrange, merge_by_severity
-from dashtrain.diagnosis.choices import Choices, changed_thresholds, muted_rules
+from dashtrain.diagnosis.choices import Choices, cache_key, changed_thresholds, muted_rules
 from dashtrain.diagnosis.custom.stored import read_custom_findings
 from dashtrain.diagnosis.engine import Engine
 from dashtrain.diagnosis.failures import FailureHandler, FailureLog

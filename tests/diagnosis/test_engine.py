@@ -11,7 +11,7 @@ import pytest
 import dashtrain
 from dashtrain.core.findings import Finding
 from dashtrain.diagnosis import rules as rules_package
-from dashtrain.diagnosis.cache import cache_key
+from dashtrain.diagnosis.choices import cache_key
 from dashtrain.diagnosis.engine import Engine
 from dashtrain.diagnosis.registry import built_in_rules
 from dashtrain.diagnosis.wording import describe

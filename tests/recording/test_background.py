@@ -98,7 +98,8 @@ def test_a_job_that_creates_a_store_loads_little():
         session.finish()
         print(*sys.modules)
     """)
-    assert not {"sqlite_utils", "pandas", "click", "dashtrain.query"} & set(output.split())
+    unused = {"sqlite_utils", "pandas", "click", "dashtrain.query", "dashtrain.store.catalog"}
+    assert not unused & set(output.split())
 
 
 class Cycle:

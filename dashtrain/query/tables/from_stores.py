@@ -27,7 +27,6 @@ from dashtrain.diagnosis.wording import as_rows
 from dashtrain.errors import ArgumentError, NotFound
 from dashtrain.query.axes import STEPS, find_axis, name_steps
 from dashtrain.query.configs import flatten_config
-from dashtrain.query.diff.judging import compare_sessions
 from dashtrain.query.provenance import flatten_provenance, read_provenance
 from dashtrain.query.tables import columns as tables
 from dashtrain.query.tables.columns import COLUMNS, Table, objects
@@ -145,6 +144,9 @@ class Stores:
         return find_among(session, [row.id for row in rows], [row.name for row in rows])
 
     def _compare(self, session: SessionData, question: Question) -> Any:
+        # The verdict of `dashtrain run` loads this module in every job, and does not need the comparison.
+        from dashtrain.query.diff.judging import compare_sessions
+
         if question.other is None:
             raise ArgumentError("Say with which session to compare, by its id or its name: &other=.")
         with self._open_session(question.other) as other:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from dashtrain.core.findings import Finding
 from dashtrain.core.records import Batch, Section
 from dashtrain.errors import NotFound
-from dashtrain.store.catalog import Catalog
 from dashtrain.store.media.disk import require_room_for_media
 from dashtrain.store.sessions.labels import change_description
 from dashtrain.store.sessions.read import Progress
@@ -87,6 +86,8 @@ class FileWriter:
             return self._store.read_progress(session, worker, start_step, in_lockstep=in_lockstep)
 
     def read_facts(self, session: str, worker: str, section: Section) -> dict[str, Any]:
+        from dashtrain.store.catalog import Catalog  # Most jobs never need the code that lists sessions.
+
         try:
             with self.busy, Catalog([self.place]).open(session) as session_data:
                 return dict(session_data.worker(worker).read_facts(section))
