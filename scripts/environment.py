@@ -6,9 +6,18 @@ import subprocess
 import sys
 import venv
 from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def _has_pip_for_other_pythons() -> bool:
+    """Return whether the running Python has a pip with the option `--python`."""
+    try:
+        return int(version("pip").split(".")[0]) >= 23
+    except PackageNotFoundError:
+        return False
 
 
 class Environment:
@@ -38,15 +47,23 @@ class Environment:
         if stamp.exists() and stamp.read_text() == state:
             return
         print(f"Installing dashtrain{requirement[1:]} into {self.folder}. {duration}", flush=True)
-        if not self.python.exists():
-            venv.create(self.folder, with_pip=True, symlinks=os.name != "nt")
-        if self.run("pip", "install", "--quiet", *options, "--editable", requirement):
+        has_own_pip = self.python.exists() and self.python.with_stem("pip").exists()
+        # Putting pip into the environment first would take a sixth of a quick installation's time.
+        borrows_pip = "--no-compile" in options and not has_own_pip and _has_pip_for_other_pythons()
+        if not has_own_pip:
+            venv.create(self.folder, with_pip=not borrows_pip, symlinks=os.name != "nt")
+        arguments = ["install", "--quiet", *options, "--editable", requirement]
+        if borrows_pip:
+            status = self.run("pip", "--python", str(self.python), *arguments, python=sys.executable)
+        else:
+            status = self.run("pip", *arguments)
+        if status:
             sys.exit(f"The installation failed; pip says why above. To start afresh, delete {self.folder}.")
         stamp.write_text(state)
 
-    def run(self, module: str, *arguments: str) -> int:
-        """Run a module from the checkout's root. Returns its exit status."""
-        with subprocess.Popen([self.python, "-m", module, *arguments], cwd=ROOT) as process:
+    def run(self, module: str, *arguments: str, python: str = "") -> int:
+        """Run a module from the checkout's root, by default in this environment. Returns its exit status."""
+        with subprocess.Popen([python or self.python, "-m", module, *arguments], cwd=ROOT) as process:
             while True:
                 try:
                     return process.wait()

@@ -15,7 +15,7 @@ import dashtrain
 from dashtrain.cli import main
 from dashtrain.cli.recorded_demo import RECORDING, read_batches, restore
 from dashtrain.core.records import Facts
-from tests.helpers import ROOT, eventually, fetch, one, rows, serving
+from tests.helpers import ROOT, eventually, fetch, list_headlines, one, rows, serving
 
 pytestmark = pytest.mark.slow
 
@@ -23,10 +23,19 @@ DAY_SECONDS = 24 * 3600
 
 
 @pytest.fixture(scope="module")
-def restored(tmp_path_factory):
+def demo_store(tmp_path_factory):
     store = tmp_path_factory.mktemp("demo") / "demo.db"
     restore(store)
-    return dashtrain.read(store)
+    return store
+
+
+@pytest.fixture
+def restored(demo_store):
+    return dashtrain.read(demo_store)
+
+
+def test_the_list_of_sessions_has_the_verdicts_at_once(demo_store):
+    assert set(list_headlines(demo_store)) >= {"softmax-twice", "deep-sigmoid", "learning-rate-jump"}
 
 
 def test_todays_rules_diagnose_the_recording(restored):

@@ -1,7 +1,7 @@
 """Puts a recording of the demo into a store, so that the dashboard can show it without torch.
 
 The recording holds the batches that a job would send, because every later release must accept those, whatever
-its store looks like. It holds no findings: the rules make them when the store is read.
+its store looks like. It holds no findings: the rules make them when it is restored.
 `scripts/record_demo.py` makes the recording.
 """
 
@@ -9,6 +9,7 @@ import lzma
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 
 from dashtrain.core.records import Batch, Points, Record, Report, Spans
 from dashtrain.core.spans import SPAN
+from dashtrain.diagnosis.live import LiveDiagnosis
 from dashtrain.transport import wire
 from dashtrain.transport.writers import writer_for
 
@@ -24,10 +26,13 @@ RECORDING = Path(__file__).with_name("demo.msgpack.xz")
 
 
 def restore(store: Path) -> None:
-    """Write the recording into a new store, with its times moved so that the training has just ended."""
+    """Write the recording into a new store as if the training had just ended, and diagnose it."""
+    batches = move_to(read_batches(RECORDING), end=time.time())
     with closing(writer_for(store)) as writer:
-        for batch in move_to(read_batches(RECORDING), end=time.time()):
+        for batch in batches:
             writer.append(batch)
+        for origin in {batch.origin for batch in batches}:  # A job does this at its end too.
+            writer.take_findings(partial(LiveDiagnosis(origin).update, is_last=True))
 
 
 def read_batches(file: Path) -> list[Batch]:
