@@ -25,7 +25,7 @@ def test_a_short_job_is_dense():
     assert simulate(100, 0.001, 0.01) == list(range(0, 100, 10))
 
 
-@pytest.mark.parametrize(("overhead", "interval"), [(0.01, 640), (0.1, 80)])
+@pytest.mark.parametrize(("overhead", "interval"), [(0.02, 640), (0.2, 80)])
 def test_after_the_allowance_the_interval_is_the_smallest_within_budget(overhead, interval):
     reported = simulate(10_000, 0.1, 0.25, overhead=overhead)
     assert reported[:5] == list(range(0, 50, 10))
@@ -82,12 +82,21 @@ def test_a_few_slow_reports_at_the_start_do_not_decide_the_job():
 
 
 def test_what_reports_cost_the_writer_thread_counts_too():
-    alone, with_writer = (simulate(100_000, 0.1, 0.25, background=seconds) for seconds in (0, 0.25))
+    alone = simulate(100_000, 0.1, 0.25, overhead=0.02)
+    with_writer = simulate(100_000, 0.1, 0.25, background=0.25, overhead=0.02)
     assert with_writer[-1] - with_writer[-2] == 2 * (alone[-1] - alone[-2])
 
 
 def test_the_allowance_is_paid_back():
     assert len(simulate(20_000, 0.02, 0.01)) * 0.01 < 0.01 * 20_000 * 0.02
+
+
+@pytest.mark.parametrize(("seconds", "share"), [(60, 0.01), (300, 0.004)])
+def test_cheap_reports_take_a_small_share_of_a_job_of_a_few_minutes(seconds, share):
+    steps = round(seconds / 0.025)
+    reported = simulate(steps, 0.025, 0.005)
+    assert len(reported) * 0.005 < share * seconds
+    assert longest_gap(reported, steps - 1) <= steps / 10
 
 
 def test_a_million_steps_give_some_thousands_of_reports():

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from dashtrain.recording.config import StatsConfig
 
-# Reports may cost this much beyond their budget. So a short job gets many reports.
+# Regular reports may cost this much beyond their budget. So a short job gets many reports.
+_DENSE_START_SECONDS = 0.4
+# The reports that cover a job may cost this much beyond their budget, and so may those after a jump.
 ALLOWANCE_SECONDS = 2.0
-# The length of a job is unknown. So only this share of the remaining allowance is spread over as many steps
+# The length of a job is unknown. So only this share of a remaining allowance is spread over as many steps
 # as the job has taken so far. That way the allowance never runs out all at once.
 _ALLOWANCE_PACE = 0.5
 # So that the charts cover the whole job, the interval is at most the steps so far, divided by this number.
@@ -23,7 +25,7 @@ BURST_STEPS = 12  # A burst is a run of consecutive reports, after the loss or t
 _MIN_INTERVAL_STEPS = 10
 _MAX_INTERVALS_SO_FAR = 1000  # The interval doubles whenever the steps so far hold more intervals than this.
 # These are shares of the overhead budget. The rest is for logging, the hooks on every step, and the writer.
-_REPORT_SHARE = 0.5
+_REPORT_SHARE = 0.25
 _BURST_SHARE = 0.2
 _RECENT_REPORTS = 3  # The cost of a report and the time of a step are estimated from this many reports.
 _MIN_SECONDS = 1e-9
@@ -112,7 +114,7 @@ class Schedule:
         elapsed = now - self._start_time
 
         regular_budget = self._find_regular_budget(step_time, elapsed, writer_seconds)
-        regular_budget += _pace(ALLOWANCE_SECONDS - self._spent_seconds, steps_so_far)
+        regular_budget += _pace(_DENSE_START_SECONDS - self._spent_seconds, steps_so_far)
         regular_interval = _find_affordable_interval(report_cost, regular_budget)
 
         coverage_share = self._overhead * _COVERAGE_FACTOR
