@@ -1,10 +1,11 @@
 """A team's load on one server with sign-in, over loopback: jobs that send, and viewers that poll.
 
-The jobs are real sessions, which share one process. Their reports are made beforehand, since measuring them
-would take the cores that the server needs. At more than the usual size, the load grows until it is not held.
+The jobs that the viewers look at are real sessions, whose reports are made beforehand. The others are
+simulated. `HOSTED_SECONDS` changes the duration, which is five minutes, or two at more than the usual size.
 """
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -20,39 +21,63 @@ import requests
 from msgspec.structs import replace
 
 import dashtrain
-from benchmarks import stores
 from benchmarks.measuring import arguments, show
 from benchmarks.server import poll_body
-from dashtrain.core.records import Report
+from benchmarks.simulated_jobs import (
+    NAMES,
+    REPORT_STEPS,
+    STATS,
+    STEP_SECONDS,
+    Outcome,
+    SimulatedJob,
+    Template,
+    value_at,
+)
 
-JOBS, VIEWERS, SECONDS = 50, 10, 300
-STEP_SECONDS, SCALARS, REPORT_STEPS, LAYERS = 0.1, 20, 100, 150
-TARGET_MS = 500
+JOBS, VIEWERS = 50, 10
+START_SECONDS = 10  # The simulated jobs start one after another within this time.
 
 
-def run_jobs(url: str, token: str, jobs: int, steps: int) -> float:
-    """Returns how many seconds late the last step was."""
-    warnings.simplefilter("ignore")  # What is lost is counted afterwards.
-    graph, (report, _) = stores.report_batches(LAYERS, range(1))
-    assert isinstance(report, Report)
-    stats = dashtrain.StatsConfig(rules=dict.fromkeys(("not_learning", "memory_growth"), "off"))
-    sessions = [dashtrain.init(id=f"job{job}", store=url, token=token, stats=stats) for job in range(jobs)]
-    names, began = ["loss", *(f"metric/{index}" for index in range(1, SCALARS))], time.monotonic()
+def run_real_jobs(url: str, token: str, template: Template, steps: int) -> None:
+    sessions = [dashtrain.init(id=f"job{job}", store=url, token=token, stats=STATS) for job in range(VIEWERS)]
+    began = time.monotonic()
     for step in range(steps):
         time.sleep(max(began + step * STEP_SECONDS - time.monotonic(), 0))
-        values = dict.fromkeys(names, 1 / (1 + step) ** 0.2)
+        values = dict.fromkeys(NAMES, value_at(step))
         for job, session in enumerate(sessions):
             session.log(values, step=step)
-            records = [] if step else list(graph)
+            records = [] if step else list(template.graph)
             if (step + job) % REPORT_STEPS == 0:
-                records.append(replace(report, step=step, time=time.time()))
+                records.append(replace(template.report, step=step, time=time.time()))
             for record in records:
                 assert session._recorder
                 session._recorder.writer.put(lambda record=record: record)  # type: ignore[misc]
-    late = time.monotonic() - began - steps * STEP_SECONDS
-    with ThreadPoolExecutor(jobs) as pool:
+    with ThreadPoolExecutor(VIEWERS) as pool:
         list(pool.map(dashtrain.Session.finish, sessions))
-    return late
+
+
+def run_jobs(url: str, token: str, jobs: int, steps: int, folder: Path) -> tuple[list[Outcome], float]:
+    """Returns what the simulated jobs have seen, and the share of one core that all jobs took."""
+    warnings.simplefilter("ignore")  # What is lost is counted afterwards.
+    template = Template(folder)
+    began, cpu_before = time.time(), time.process_time()
+    simulated = [
+        SimulatedJob(template, job, steps, began + START_SECONDS * job / jobs) for job in range(VIEWERS, jobs)
+    ]
+    with ThreadPoolExecutor(jobs) as pool:
+        running = [pool.submit(job.run, url, token) for job in simulated]
+        run_real_jobs(url, token, template, steps)
+    return [job.result() for job in running], (time.process_time() - cpu_before) / (time.time() - began)
+
+
+def count_missing(store: Path, jobs: int, steps: int) -> int:
+    """The values and reports that the store lacks, or has too many of."""
+    reader, missing = dashtrain.read(store), 0
+    for job in range(jobs):
+        reports = len(range(-job % REPORT_STEPS, steps, REPORT_STEPS))
+        missing += abs(steps * len(NAMES) - len(reader.scalars(f"job{job}")["step"]))
+        missing += abs(reports - len(reader.reports(f"job{job}")["step"]))
+    return missing
 
 
 def view(url: str, token: str, viewer: int, stop: threading.Event) -> list[float]:
@@ -79,8 +104,9 @@ def view(url: str, token: str, viewer: int, stop: threading.Event) -> list[float
     return times
 
 
-def holds(jobs: int, seconds: int, folder: Path) -> bool:
-    command = [sys.executable, "-m", "dashtrain", str(folder / f"{jobs}.db"), "--auth", "--port", "0"]
+def measure(jobs: int, seconds: float, folder: Path) -> None:
+    store = folder / f"{jobs}.db"
+    command = [sys.executable, "-m", "dashtrain", str(store), "--auth", "--port", "0"]
     steps, stop, memory = round(seconds / STEP_SECONDS), threading.Event(), []
     with (
         (folder / "log").open("w") as log,
@@ -91,42 +117,37 @@ def holds(jobs: int, seconds: int, folder: Path) -> bool:
         try:
             assert server.stdout
             url, token = (server.stdout.readline().split()[-1].rstrip("/") for _ in range(2))
-            process, work = psutil.Process(server.pid), processes.submit(run_jobs, url, token, jobs, steps)
+            process = psutil.Process(server.pid)
+            work = processes.submit(run_jobs, url, token, jobs, steps, folder)
             viewers = [threads.submit(view, url, token, viewer, stop) for viewer in range(VIEWERS)]
             process.cpu_percent()
             while not work.done():
                 time.sleep(1)
                 memory.append(process.memory_info().rss / 1e6)
             stop.set()
-            busy, late, reader = process.cpu_percent(), work.result(), dashtrain.read(url, token=token)
+            busy, (outcomes, jobs_share) = process.cpu_percent(), work.result()
             times = np.concatenate([each.result() for each in viewers])
-            missing = sum(
-                abs(steps * SCALARS - len(reader.scalars(f"job{job}")["step"]))
-                + abs(steps // REPORT_STEPS - len(reader.reports(f"job{job}")["step"]))
-                for job in range(jobs)
-            )
         finally:
             stop.set()
             server.terminate()
-    slow = float(np.percentile(times, 95))
-    show(f"{jobs} jobs, {VIEWERS} viewers, {seconds} s: values and reports not stored", missing)
+    missing = count_missing(store, jobs, steps)
+    show(f"{jobs} jobs, {VIEWERS} viewers, {seconds:g} s: values and reports not stored", missing)
     show("  page data, median", float(np.median(times)), "ms")
-    show("  page data, 95th percentile", slow, "ms")
+    show("  page data, 95th percentile", float(np.percentile(times, 95)), "ms")
+    show(
+        "  the highest age of a job's newest stored value", max(each.oldest_seconds for each in outcomes), "s"
+    )
+    show("  requests that a job had to repeat", sum(each.retries for each in outcomes))
     show("  the server's share of one core", busy, "%")
-    show("  the jobs' own loop was late by", late, "s")
+    show("  the jobs' share of one core", 100 * jobs_share, "%")
     for fifth, part in enumerate(np.array_split(memory, 5), 1):
         show(f"  the server's memory in fifth {fifth}", float(np.max(part)), "MB")
-    return not missing and slow < TARGET_MS
 
 
 def main() -> None:
     scale, folder = arguments()
-    if scale <= 1:
-        holds(JOBS, round(SECONDS * scale), folder)
-        return
-    for jobs in range(2 * JOBS, round(JOBS * scale) + 1, JOBS):
-        if not holds(jobs, 60, folder):
-            return
+    seconds = float(os.environ.get("HOSTED_SECONDS", 300 if scale <= 1 else 120))
+    measure(max(round(JOBS * scale), VIEWERS + 1), seconds, folder)
 
 
 if __name__ == "__main__":

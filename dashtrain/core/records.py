@@ -87,7 +87,7 @@ def bin_edges(low: float, high: float, bins: int) -> Floats:
     return np.linspace(low, high, bins + 1)
 
 
-class Layout(msgspec.Struct, frozen=True):
+class Layout(msgspec.Struct, frozen=True, cache_hash=True, weakref=True):
     """Names the tensors and the statistics of a packed table. The first three fields run in parallel."""
 
     names: tuple[str, ...]

@@ -10,16 +10,48 @@ from typing import Any
 
 from waitress import wasyncore
 from waitress.server import create_server
+from waitress.task import ThreadedTaskDispatcher
 
 from dashtrain.dashboard.app import Dashboard
 from dashtrain.errors import DashtrainError
 from dashtrain.server.auth.gate import MAX_BODY_BYTES
+from dashtrain.server.intake import MAX_GROUP_BATCHES
+from dashtrain.server.socket_loop import SocketLoop
 from dashtrain.settings import Settings
+from dashtrain.transport import wire
 
 THREADS = 16
-# Windows has no `poll`, and its `select` takes at most 512 sockets.
+BATCH_THREADS = 2 * MAX_GROUP_BATCHES  # The next group fills while one is stored.
+_RECEIVE_BYTES = 2**17  # Most batches then arrive with one read.
+# Windows has only `select`, which takes at most 512 sockets.
 MAX_CONNECTIONS = 2000 if os.name == "posix" else 500
 _SPARE_OPEN_FILES = 500  # The process needs these for stores and other files, beside its connections.
+
+
+class _ThreadPools:
+    """Gives batches their own threads, so that a page never queues behind the batches that are waiting."""
+
+    def __init__(self, usual_pool: ThreadedTaskDispatcher) -> None:
+        self._usual_pool = usual_pool
+        self._batch_pool = ThreadedTaskDispatcher()
+
+    @property
+    def has_threads(self) -> bool:
+        return bool(self._usual_pool.threads or self._batch_pool.threads)
+
+    def add_task(self, connection: Any) -> None:
+        """Queue the connection's next request. Waitress calls this method."""
+        path = getattr(connection.requests[0], "path", "")  # A malformed request has none.
+        if not path.endswith(f"{wire.API}/batches"):
+            self._usual_pool.add_task(connection)
+            return
+        if not self._batch_pool.threads:
+            self._batch_pool.set_thread_count(BATCH_THREADS)
+        self._batch_pool.add_task(connection)
+
+    def shut_down(self) -> None:
+        self._batch_pool.shutdown()
+        self._usual_pool.shutdown()
 
 
 class Server:
@@ -46,26 +78,28 @@ class Server:
             threads=THREADS,
             connection_limit=MAX_CONNECTIONS,
             max_request_body_size=max(MAX_BODY_BYTES, settings.max_batch_mb * 2**20) + 1,
-            asyncore_use_poll=True,
+            recv_bytes=_RECEIVE_BYTES,
             clear_untrusted_proxy_headers=False,  # The gate decides which proxy headers to trust.
             ident="dashtrain",
         )
+        self._pools = self._server.task_dispatcher = _ThreadPools(self._server.task_dispatcher)
 
     def run(self) -> None:
         """Serve until `stop`, Ctrl-C or `SystemExit`. Requests that have begun are answered first."""
         sockets = self._server._map
-        thread_pool = self._server.task_dispatcher
+        loop = SocketLoop(sockets)
         try:
             with suppress(KeyboardInterrupt, SystemExit):
                 while not self._is_stopping:
-                    wasyncore.loop(1, use_poll=True, map=sockets, count=1)
+                    loop.run_once()
         finally:
-            thread_pool.shutdown()
+            loop.close()
+            self._pools.shut_down()
             with self._lock:
                 self._is_stopping = True
                 # A request thread may write to the wake-up pipe until it ends. The file descriptor of a
                 # closed pipe can be reused for any other file, so the pipe stays open if a thread is stuck.
-                if thread_pool.threads:
+                if self._pools.has_threads:
                     self._server.trigger.del_channel()
                     wasyncore.dispatcher.close(self._server)
                 wasyncore.close_all(sockets)

@@ -3,6 +3,7 @@
 The process that writes the worker's batches does this: the job itself, or the server that receives them.
 """
 
+import math
 import time
 from typing import TypeAlias
 
@@ -59,6 +60,7 @@ class LiveDiagnosis:
         self._engine_started_at = time.monotonic()
         self._engine_seconds = 0.0  # The time that updates with the present engine have taken.
         self._next_update_at = self._engine_started_at + PERIOD_SECONDS
+        self._updated_at = -math.inf
         self._is_stale = False  # Whether a step that the engine has seen was written again.
         self._is_behind = False  # Whether the engine is still reading the history.
         self._has_failed = False
@@ -87,12 +89,14 @@ class LiveDiagnosis:
                 self._is_stale = True
             self._lowest_step = min(self._lowest_step, step)
 
-    def is_due(self, *, is_last: bool) -> bool:
-        """Return whether it is time for an update."""
+    def is_due(self, *, is_last: bool, min_period_seconds: float = 0.0) -> bool:
+        """Return whether it is time for an update. `min_period_seconds` delays no urgent or first update."""
         if self._has_failed:
             return False
         is_urgent = is_last or self._is_behind or self._has_incident_news
-        return is_urgent or time.monotonic() >= self._next_update_at
+        return is_urgent or time.monotonic() >= max(
+            self._next_update_at, self._updated_at + min_period_seconds
+        )
 
     def update(self, connection: Connection, *, is_last: bool) -> list[Finding] | None:
         """Update the diagnosis and the store's cache, and return the arranged findings.
@@ -116,6 +120,7 @@ class LiveDiagnosis:
             self._engine_seconds += seconds
             period = min(max(seconds / _UPDATE_TIME_SHARE, PERIOD_SECONDS), LONGEST_PERIOD_SECONDS)
             self._next_update_at = started_at + seconds + period
+            self._updated_at = started_at
 
     def _can_afford_restart(self, now: float, is_last: bool) -> bool:
         if is_last:

@@ -150,6 +150,10 @@ class Model:
 
     def find_head(self) -> str | None:
         """Return the last layer that has parameters and an output of a known size."""
+        return self._head
+
+    @cached_property
+    def _head(self) -> str | None:
         for vertex in reversed(self.graph.vertices):
             is_called = vertex.info.get("called") is not False
             if vertex.parameters and is_called and _read_output_size(vertex) is not None:

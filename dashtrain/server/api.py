@@ -3,7 +3,7 @@
 import base64
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,16 +14,16 @@ from dashtrain.core.names import MAX_NAME_LENGTH, escape_for_sqlite
 from dashtrain.core.numerals import parse_integer
 from dashtrain.core.records import MAX_NOTE, MAX_STEP, MAX_TAG, MAX_TAGS, Labels
 from dashtrain.diagnosis.choices import parse_choices
-from dashtrain.errors import ArgumentError, NotFound
+from dashtrain.errors import ArgumentError, NotFound, StoreMissing
 from dashtrain.query.tables import columns as tables
 from dashtrain.query.tables.from_stores import RECORDS, START, Position, Question, Stores
 from dashtrain.server.auth.roles import needs, visitor
 from dashtrain.server.ingest import Ingest
+from dashtrain.server.intake import Intake
 from dashtrain.server.responses import as_json
-from dashtrain.server.work_lock import heavy_work_lock
 from dashtrain.settings import Settings
 from dashtrain.store.catalog import Catalog
-from dashtrain.store.connection import editing
+from dashtrain.store.connection import editing, reading
 from dashtrain.store.maintenance import delete_session
 from dashtrain.store.sessions.labels import Description, change_description
 from dashtrain.store.sessions.read import SessionRow, read_progress
@@ -37,6 +37,7 @@ def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest, skipped: Ma
     """Return the blueprint of the API. `skipped` counts the DL4J records that were skipped, by Java class."""
     routes = Blueprint("api", __name__, url_prefix=wire.API)
     stores = Stores(catalog)
+    intake = Intake(ingest, settings)
 
     @routes.get("")
     @needs("viewer")
@@ -59,26 +60,19 @@ def api_routes(catalog: Catalog, settings: Settings, ingest: Ingest, skipped: Ma
     @routes.post("/batches")
     @needs("writer")
     def receive_batch() -> Response:
-        max_bytes = settings.max_batch_mb * 2**20
-        request.max_content_length = max_bytes
-        body = request.get_data(cache=False)
-        with ingest.turn(), heavy_work_lock():
-            batch, left_out = wire.decode(wire.decompress(body, max_bytes))
-            receipt = ingest.take(batch, settings.max_media_mb * 2**20)
-            receipt.left_out += left_out
-            return as_json(receipt)
+        request.max_content_length = settings.max_batch_mb * 2**20
+        return as_json(intake.receive(request.get_data(cache=False)))
 
     @routes.get("/progress")
     @needs("writer")
     def read_worker_progress() -> Response:
-        with ingest.turn() as writer:
-            progress = read_progress(
-                writer.open(),
-                session=request.args.get("session", ""),
-                worker=request.args.get("worker", ""),
-                start_step=_parse_integer("start_step"),
-                in_lockstep=bool(_parse_integer("lockstep")),
-            )
+        start_step = _parse_integer("start_step")
+        in_lockstep = bool(_parse_integer("lockstep"))
+        progress = None
+        with suppress(StoreMissing), reading(catalog.first) as connection:
+            session = request.args.get("session", "")
+            worker = request.args.get("worker", "")
+            progress = read_progress(connection, session, worker, start_step, in_lockstep=in_lockstep)
         return as_json({"progress": progress})
 
     @routes.patch("/session")

@@ -1,64 +1,45 @@
-"""Stores the batches that jobs send to the server, and diagnoses those jobs."""
+"""Stores the batches that jobs send to the server, and makes their receipts."""
 
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from dashtrain.core.findings import Finding
-from dashtrain.core.lru_cache import LruCache
-from dashtrain.core.records import Batch, Blob, Spans
-from dashtrain.diagnosis.failures import FailureLog
-from dashtrain.diagnosis.live import MAX_HANDOVERS, Handovers, LiveDiagnosis
+from dashtrain.core.records import Batch, Blob
 from dashtrain.errors import BatchRefused, DashtrainError, StoreError, StoreLocked, log_or_raise
+from dashtrain.server.diagnoses import JobDiagnoses
+from dashtrain.server.pacing import Pacing
+from dashtrain.server.work_lock import heavy_work_lock
 from dashtrain.store.catalog import Catalog
-from dashtrain.store.connection import explaining_errors
+from dashtrain.store.connection import Connection, explaining_errors
 from dashtrain.store.media.disk import require_room_for_media
 from dashtrain.store.quotas import Quotas
-from dashtrain.store.sessions.attempts import find_attempt
 from dashtrain.store.writer import OutOfStep, StoreWriter
 from dashtrain.transport.first_release import MEDIA_RECORDS
 from dashtrain.transport.wire import Receipt
 
 # A batch waits this long for its turn, and again for the store's lock. The sum is under a client's timeout.
 WAIT_SECONDS = 4.0
-_MAX_DIAGNOSED_JOBS = 2048
-_BATCHES_PER_SECOND = 20  # The server asks its jobs to send no more than this together.
-_LONGEST_PAUSE_SECONDS = 6.0
 # After this long without a batch the store is closed, because an unused connection would miss a restore.
 IDLE_SECONDS = 2.0
-_CLOSING_SECONDS = 0.3  # The time that the last diagnosis of a job may take.
 
-# The jobs of released versions know only these rules, and raise KeyError on any other. Never add to this set.
-_RELEASED_RULES = frozenset(
-    {
-        *("non_finite", "divergence", "loss_spike", "not_learning", "overfitting", "skipped_steps"),
-        *("vanishing_gradients", "exploding_gradients"),
-        *("updates_too_large", "updates_too_small", "not_updating"),
-        *("dead_units", "saturation", "signal_collapse", "input_scale"),
-        *("memory_growth", "straggler", "data_starved", "replica_drift"),
-    }
-)
+# What became of one batch. An exception is the reason why nothing of that batch was stored.
+Outcome: TypeAlias = Receipt | Exception
 
 
 class Ingest:
-    """Writes batches into the server's first store.
-
-    It handles one batch at a time, from unpacking to the commit. That bounds the memory that batches take.
-    """
+    """Writes batches into the server's first store, for one caller at a time."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._turn_lock = threading.RLock()
         self._writer: StoreWriter | None = None
         self._quotas = Quotas()
-        self._last_batch_times: OrderedDict[str, float] = OrderedDict()  # By writer, the oldest first.
-        self._diagnoses: LruCache[LiveDiagnosis] = LruCache(_MAX_DIAGNOSED_JOBS)
-        self._handovers: Handovers = LruCache(MAX_HANDOVERS)
-        self._failure_log = FailureLog()
+        self._pacing = Pacing()
+        self._diagnoses = JobDiagnoses()
         self._last_turn_at = 0.0
         self._closing_thread: threading.Thread | None = None
 
@@ -71,9 +52,7 @@ class Ingest:
             if self._writer is None or self._writer.place != self._catalog.first:
                 self.close()
                 # Commits must be durable, because a job forgets a batch as soon as it has the receipt.
-                self._writer = StoreWriter(
-                    self._catalog.first, timeout=WAIT_SECONDS, durable=True, checkpoint_each_commit=True
-                )
+                self._writer = StoreWriter(self._catalog.first, timeout=WAIT_SECONDS, durable=True)
             if self._closing_thread is None:
                 self._closing_thread = threading.Thread(target=self._close_when_idle, daemon=True)
                 self._closing_thread.start()
@@ -83,35 +62,29 @@ class Ingest:
             self._last_turn_at = time.monotonic()
             self._turn_lock.release()
 
-    def take(self, batch: Batch, max_media_bytes: int | None = None) -> Receipt:
-        """Store a batch, and return the receipt for its job. `max_media_bytes` is the limit for a session."""
-        batch, left_out = _limit_media(batch, max_media_bytes)
+    def take(self, batch: Batch) -> Receipt:
+        """Store a batch, and return the receipt for its job."""
+        (outcome,) = self.take_together([batch])
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def take_together(self, batches: Sequence[Batch], max_media_bytes: int | None = None) -> list[Outcome]:
+        """Store batches with one commit, and return the outcome of each. A bad batch costs no other batch.
+
+        `max_media_bytes` is the limit for a session. Raises `StoreError` if the store cannot be used.
+        """
         with self.turn() as writer:
-            self._quotas.admit(writer.open(), batch)
-            if batch.is_unordered:
-                require_room_for_media(writer.place)
-            try:
-                sequence = writer.append(batch)
-            except OutOfStep as error:
-                return Receipt(error.stored, time.time(), is_out_of_step=True)
-            except DashtrainError:
-                raise
-            except Exception as error:
-                # After a status of 500 the job would send this batch again, and all later ones would wait.
-                log_or_raise("A batch could not be stored.")
-                raise BatchRefused(
-                    "The server failed on this batch. Its log says why; please report it."
-                ) from error
-            receipt = Receipt(
-                sequence, time.time(), left_out=left_out, has_thinned_media=writer.has_thinned_media
-            )
-            if batch.is_unordered:
-                return receipt
-            findings = self._diagnose(writer, batch) if sequence == batch.sequence else None
-            if findings and not batch.shows_finding_text:
-                findings = _select_for_released_job(findings)
-            pause = self._choose_pause(batch.origin.writer)
-            return replace(receipt, time=time.time(), findings=findings, pause=pause, hidden=writer.hidden)
+            outcomes = self._commit(writer, batches, max_media_bytes)
+            with heavy_work_lock() as work:
+                for batch, outcome in work.in_slices(zip(batches, outcomes, strict=True)):
+                    if isinstance(outcome, Receipt) and not (outcome.is_out_of_step or batch.is_unordered):
+                        self._add_advice(writer, batch, outcome)
+            writer.checkpoint()
+        for outcome in outcomes:
+            if isinstance(outcome, Receipt):
+                outcome.time = time.time()
+        return outcomes
 
     def close(self) -> None:
         """Close the store. The next batch opens it again."""
@@ -119,18 +92,59 @@ class Ingest:
             if self._writer:
                 self._writer.close()
 
-    def _choose_pause(self, writer: str) -> float:
-        """Return the seconds that a job should wait between batches.
+    def _commit(
+        self, writer: StoreWriter, batches: Sequence[Batch], max_media_bytes: int | None
+    ) -> list[Outcome]:
+        try:
+            connection = writer.open()
+            # The commit comes after the lock is released, so pages are drawn while the disk is busy.
+            with writer.appending() as append, heavy_work_lock() as work:
+                return [
+                    self._append(writer, connection, append, batch, max_media_bytes)
+                    for batch in work.in_slices(batches)
+                ]
+        except StoreError:
+            raise
+        except Exception as error:
+            if len(batches) == 1:
+                return [_explain_failure(error)]
+        # Nothing was stored. One by one, only the batch with the fault fails.
+        return [outcome for batch in batches for outcome in self._commit(writer, [batch], max_media_bytes)]
 
-        A batch costs about the same whatever it holds. So with more jobs, each is asked to send less often.
-        """
-        now = time.monotonic()
-        self._last_batch_times[writer] = now
-        self._last_batch_times.move_to_end(writer)
-        while next(iter(self._last_batch_times.values())) < now - 2 * _LONGEST_PAUSE_SECONDS:
-            self._last_batch_times.popitem(last=False)
-        active_jobs = len(self._last_batch_times)
-        return min(active_jobs / _BATCHES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
+    def _append(
+        self,
+        writer: StoreWriter,
+        connection: Connection,
+        append: Callable[[Batch], int],
+        batch: Batch,
+        max_media_bytes: int | None,
+    ) -> Outcome:
+        """Add a batch to the open transaction, or refuse it before anything of it is written."""
+        batch, left_out = _limit_media(batch, max_media_bytes)
+        try:
+            self._quotas.admit(connection, batch)
+            if batch.is_unordered:
+                require_room_for_media(writer.place)
+        except DashtrainError as refusal:
+            return refusal
+        try:
+            sequence = append(batch)
+        except OutOfStep as error:
+            return Receipt(error.stored, time.time(), is_out_of_step=True)
+        return Receipt(
+            sequence,
+            time.time(),
+            hidden=None if batch.is_unordered else writer.hidden,
+            left_out=left_out,
+            has_thinned_media=writer.has_thinned_media,
+        )
+
+    def _add_advice(self, writer: StoreWriter, batch: Batch, receipt: Receipt) -> None:
+        """Tell the job its findings, and when to send its next batch."""
+        self._pacing.count_batch(batch.origin.writer)
+        receipt.pause = self._pacing.pause_seconds
+        if receipt.sequence == batch.sequence:
+            receipt.findings = self._diagnoses.update(writer, batch, self._pacing.diagnosis_period_seconds)
 
     def _close_when_idle(self) -> None:
         while True:
@@ -141,32 +155,13 @@ class Ingest:
                     self.close()
                     return
 
-    def _diagnose(self, store: StoreWriter, batch: Batch) -> list[Finding] | None:
-        """Return the findings of the batch's worker, or None if no update is due."""
-        if _is_unfinished_copy(store, batch):
-            return None
-        if _is_finished_task(batch):
-            return None  # The diagnosis of the driver covers all its tasks.
-        writer = batch.origin.writer
-        is_last = batch.status != "running"
-        diagnosis = self._diagnoses.get(writer)
-        if diagnosis is None:
-            diagnosis = LiveDiagnosis(batch.origin, _CLOSING_SECONDS, self._handovers, self._failure_log)
-        diagnosis.invalidate_if_rewritten(batch.records)
-        self._diagnoses.put(writer, diagnosis)
-        try:
-            if not diagnosis.is_due(is_last=is_last):
-                return None
-            with store.writing() as connection:
-                return diagnosis.update(connection, is_last=is_last)
-        except StoreError:  # The next batch will meet the same trouble, and its job will get that error.
-            return None
-        except Exception:  # The batch is stored, so its job must get the receipt.
-            log_or_raise("The diagnosis failed.")
-            return None
-        finally:
-            if is_last:
-                self._diagnoses.forget(writer)
+
+def _explain_failure(error: Exception) -> BatchRefused:
+    """After a status of 500 the job would send this batch again, and all later ones would wait."""
+    log_or_raise("A batch could not be stored.")
+    refusal = BatchRefused("The server failed on this batch. Its log says why; please report it.")
+    refusal.__cause__ = error
+    return refusal
 
 
 def _limit_media(batch: Batch, max_bytes: int | None) -> tuple[Batch, list[str]]:
@@ -178,30 +173,3 @@ def _limit_media(batch: Batch, max_bytes: int | None) -> tuple[Batch, list[str]]
         left_out = [MEDIA_RECORDS] if len(records) < len(batch.records) else []
         return replace(batch, records=list(records)), left_out
     return replace(batch, media_budget=min(batch.media_budget or max_bytes, max_bytes)), []
-
-
-def _is_unfinished_copy(store: StoreWriter, batch: Batch) -> bool:
-    """Return whether a session is being copied, and more of this worker is still to come."""
-    if not batch.is_late or batch.updated is None or batch.last_step is not None:
-        return False
-    # Only the latest attempt brings the last step. But a worker that never completed a step has none.
-    attempt = find_attempt(store.open(), batch.origin.writer)
-    return batch.is_part or attempt is None or attempt.last_step is not None
-
-
-def _is_finished_task(batch: Batch) -> bool:
-    """Return whether this is the single batch of a Spark task, which holds only spans."""
-    has_only_spans = bool(batch.records) and all(isinstance(record, Spans) for record in batch.records)
-    return has_only_spans and batch.status != "running" and batch.origin.rank is None
-
-
-def _select_for_released_job(findings: list[Finding]) -> list[Finding]:
-    """Return the findings that a released job can put into words.
-
-    Such a job alerts only on findings without a cause. So if a cause is left out, its effects stand alone.
-    """
-    selected = [finding for finding in findings if finding.rule in _RELEASED_RULES and not finding.is_custom]
-    selected_ids = {finding.id for finding in selected}
-    return [
-        finding if finding.cause in selected_ids else replace(finding, cause=None) for finding in selected
-    ]

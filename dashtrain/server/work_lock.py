@@ -1,25 +1,66 @@
-"""Makes requests do their heavy work one at a time.
+"""Makes requests do their heavy work one at a time, in the order in which they have asked.
 
 SQLite and NumPy release the GIL for every row and every call. Threads that use them at the same time pass
 the GIL back and forth thousands of times a second, which costs more than the work itself.
 """
 
 import threading
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # After this timeout a request runs without the lock, so that one slow page does not block all others.
 LOCK_TIMEOUT_SECONDS = 0.5
+SLICE_SECONDS = 0.05  # Work that can pause lets the waiting requests go first after this long.
 
-_LOCK = threading.Lock()  # There is one for the whole process, because there is only one GIL.
+# There is one queue for the whole process, because there is only one GIL. Its first entry has the lock. A
+# plain lock would not do: the thread that releases it can take it again before any other thread wakes up.
+_QUEUE: deque[threading.Event] = deque()
+_QUEUE_LOCK = threading.Lock()
+
+
+class Turn:
+    """One request's place in the queue for heavy work."""
+
+    def __init__(self) -> None:
+        self._has_come = threading.Event()
+        self._began_at = 0.0
+
+    def in_slices(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items. Between two of them, go to the end of the queue if the slice of time is over."""
+        for item in items:
+            if time.monotonic() - self._began_at > SLICE_SECONDS:
+                self._leave()
+                self._wait()
+            yield item
+
+    def _wait(self) -> None:
+        with _QUEUE_LOCK:
+            self._has_come.clear()
+            _QUEUE.append(self._has_come)
+            _QUEUE[0].set()
+        if not self._has_come.wait(LOCK_TIMEOUT_SECONDS):
+            self._leave()
+        self._began_at = time.monotonic()
+
+    def _leave(self) -> None:
+        with _QUEUE_LOCK:
+            if self._has_come in _QUEUE:
+                _QUEUE.remove(self._has_come)
+            if _QUEUE:
+                _QUEUE[0].set()
 
 
 @contextmanager
-def heavy_work_lock() -> Iterator[None]:
+def heavy_work_lock() -> Iterator[Turn]:
     """Run the block while no other request does heavy work, or anyway after the timeout."""
-    is_acquired = _LOCK.acquire(timeout=LOCK_TIMEOUT_SECONDS)
+    turn = Turn()
     try:
-        yield
+        turn._wait()
+        yield turn
     finally:
-        if is_acquired:
-            _LOCK.release()
+        turn._leave()

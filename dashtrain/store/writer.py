@@ -1,8 +1,9 @@
-"""Stores batches of records in a local file. Each batch is one transaction."""
+"""Stores batches of records in a local file. A batch is stored whole or not at all."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from dashtrain.core.records import BATCH_VERSION, Batch, Blob
@@ -89,16 +90,23 @@ class StoreWriter:
 
     def append(self, batch: Batch) -> int:
         """Commit the batch, and return the last sequence number that is stored. An error stores nothing."""
-        if batch.version > BATCH_VERSION:
-            raise StoreError("These records come from a newer dashtrain. Upgrade dashtrain to store them.")
+        with self.appending() as append:
+            return append(batch)
+
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[Batch], int]]:
+        """Give a function like `append`, whose batches are committed together when the block ends.
+
+        The block may go on after `OutOfStep`, which is raised before anything is written. It must not catch
+        any other error of that function.
+        """
         with self.writing() as connection, transaction(connection):
-            now = time.time() + self.clock_offset
-            with self._keeping_media_budget(connection, batch):
-                if batch.is_unordered:
-                    return _apply_unordered(connection, batch, now)
-                sequence = _apply(connection, batch, now)
-            self.hidden = count_hidden_records(connection, batch)
-        return sequence
+            yield partial(self._append_uncommitted, connection)
+
+    def checkpoint(self) -> None:
+        """Move all commits into the store's file, so that it may be moved or replaced."""
+        if self._file is not None:
+            self._file.checkpoint()
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
@@ -125,6 +133,17 @@ class StoreWriter:
         if self._file is not None:
             self._file.close()
             self._file = None
+
+    def _append_uncommitted(self, connection: Connection, batch: Batch) -> int:
+        if batch.version > BATCH_VERSION:
+            raise StoreError("These records come from a newer dashtrain. Upgrade dashtrain to store them.")
+        now = time.time() + self.clock_offset
+        with self._keeping_media_budget(connection, batch):
+            if batch.is_unordered:
+                return _apply_unordered(connection, batch, now)
+            sequence = _apply(connection, batch, now)
+        self.hidden = count_hidden_records(connection, batch)
+        return sequence
 
     @contextmanager
     def _keeping_media_budget(self, connection: Connection, batch: Batch) -> Iterator[None]:

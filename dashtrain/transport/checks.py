@@ -6,6 +6,7 @@ inside packed arrays.
 
 from collections.abc import Sequence
 from typing import Any, assert_never
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,8 @@ _COLUMNS_NEEDED_TO_MERGE = {
 _MAX_SPAN_NAMES_PER_RECORD = 2 * MAX_SPAN_NAMES
 _MAX_SPAN_COUNT = 2**40 - 1  # Many counts of this size can be added up without an overflow.
 _MAX_SPAN_BIN = 399  # The store packs a bin into 10 bits of a sort key.
+
+_VALID_LAYOUTS: WeakSet[Layout] = WeakSet()  # A layout cannot change, so one check is enough.
 
 
 def check_batch(batch: Batch) -> None:
@@ -102,6 +105,9 @@ def _check_report(report: Report) -> None:
 
 
 def _check_layout(layout: Layout) -> None:
+    if layout in _VALID_LAYOUTS:
+        return
+    check_ranges(layout, limits.LayoutLimits, "a table's layout")
     check_names([*layout.names, *layout.layers, *layout.columns])
     require(
         len(layout.names) == len(layout.layers) == len(layout.shapes), "a layout's lists differ in length"
@@ -111,6 +117,7 @@ def _check_layout(layout: Layout) -> None:
     for column, needed_columns in _COLUMNS_NEEDED_TO_MERGE.items():
         if column in layout.columns:
             require(needed_columns.issubset(layout.columns), "a shard lacks a column")
+    _VALID_LAYOUTS.add(layout)
 
 
 def _check_cells(table: TensorTable) -> None:

@@ -79,7 +79,6 @@ class LayoutLimits(Struct):
 
 class TableLimits(Struct):
     kind: Annotated[str, Meta(min_length=1, max_length=MAX_KIND_LENGTH)]
-    layout: LayoutLimits
 
 
 class ReportLimits(Struct):

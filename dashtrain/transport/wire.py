@@ -11,6 +11,7 @@ from dashtrain.core.media import MEDIA_KINDS
 from dashtrain.core.records import BATCH_VERSION, Batch, PointsFamily, Record, Section
 from dashtrain.errors import BatchRefused, TooLarge
 from dashtrain.transport.checks import check_batch
+from dashtrain.transport.layout_reuse import decode_batch
 from dashtrain.transport.limits import MAX_RECORDS
 
 API = "/api/v1"
@@ -110,7 +111,7 @@ def decode(packed: bytes) -> DecodedBatch:
 
 def _decode_known_records(packed: bytes) -> DecodedBatch:
     try:
-        return DecodedBatch(msgspec.msgpack.decode(packed, type=Batch), [])
+        return DecodedBatch(decode_batch(packed), [])
     except msgspec.ValidationError:
         # Only a batch that has failed is taken apart, so an ordinary batch is decoded in one pass.
         remainder, left_out = _remove_unknown_records(packed)

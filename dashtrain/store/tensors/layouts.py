@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -12,6 +13,16 @@ from dashtrain.core.records import Floats, Layout, unpack_cells
 from dashtrain.store.connection import Connection
 
 _DIGEST_BYTES = 16
+
+# A layout is large, and a job repeats it in every report. So a process has one object for each layout that is
+# in use, and computes its digest once. An entry ends with the last other reference to its layout.
+_LAYOUTS_BY_JSON: WeakValueDictionary[bytes, Layout] = WeakValueDictionary()
+_DIGESTS: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
+
+
+def share_layout(layout: Layout) -> Layout:
+    """Return the equal layout that this process uses already, or else this one."""
+    return _LAYOUTS_BY_JSON.setdefault(msgspec.json.encode(layout), layout)
 
 
 class Layouts:
@@ -25,9 +36,12 @@ class Layouts:
     def read(self, layout_id: int) -> Layout:
         """Return the layout with this id. The same id always gives the same object."""
         if layout_id not in self._layouts_by_id:
-            query = "SELECT json FROM _layouts WHERE id = ?"
+            query = "SELECT CAST(json AS BLOB) FROM _layouts WHERE id = ?"
             (text,) = self._connection.execute(query, (layout_id,)).fetchone()
-            self._layouts_by_id[layout_id] = msgspec.json.decode(text, type=Layout)
+            layout = _LAYOUTS_BY_JSON.get(text)
+            if layout is None:
+                layout = _LAYOUTS_BY_JSON[text] = msgspec.json.decode(text, type=Layout)
+            self._layouts_by_id[layout_id] = layout
         return self._layouts_by_id[layout_id]
 
     def store(self, layout: Layout) -> int:
@@ -42,13 +56,15 @@ class Layouts:
         return layout, unpack_cells(packed, layout)
 
     def _find_or_insert(self, layout: Layout) -> int:
-        text = msgspec.json.encode(layout)
-        digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
+        digest = _DIGESTS.get(layout)
+        if digest is None:
+            digest = hashlib.blake2b(msgspec.json.encode(layout), digest_size=_DIGEST_BYTES).digest()
+            _DIGESTS[layout] = digest
         row = self._connection.execute("SELECT id FROM _layouts WHERE digest = ?", (digest,)).fetchone()
         if row is not None:
             return int(row[0])
         insert = "INSERT INTO _layouts (digest, json) VALUES (?, ?)"
-        layout_id = self._connection.execute(insert, (digest, text.decode())).lastrowid
+        layout_id = self._connection.execute(insert, (digest, msgspec.json.encode(layout).decode())).lastrowid
         assert layout_id is not None
         return layout_id
 
