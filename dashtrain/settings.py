@@ -4,7 +4,7 @@ import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, get_args
@@ -218,6 +218,7 @@ class Settings:
         return _split_list(self.admin_users)
 
 
+@lru_cache(maxsize=16)  # Every request asks this several times, about the same few hosts.
 def is_loopback(host: str) -> bool:
     """Return whether this host name or IP address means the local machine."""
     with suppress(ValueError):

@@ -21,7 +21,10 @@ from dashtrain.errors import NotFound, log_or_raise
 from dashtrain.query.sampling import Extremes
 from dashtrain.settings import Settings
 from dashtrain.store.catalog import Catalog, SessionData, Survey
+from dashtrain.store.connection import Connection
 from dashtrain.store.sessions.index import SessionIndex
+from dashtrain.store.sessions.marks import read_mark
+from dashtrain.store.sessions.read import read_fingerprint
 from dashtrain.store.worker_data import WorkerData
 
 Slot = TypeVar("Slot")
@@ -61,10 +64,27 @@ class Context:
 
     def read_stamp(self) -> Hashable | None:
         """Return a value that stays equal while no page changes, or None if there is no cheap way to tell."""
-        stamp = self.catalog.stamp()
-        if not stamp:
-            return None
-        return stamp, self.findings_cache.unfinished_calls
+        return self._add_diagnosis(self.catalog.stamp())
+
+    def read_session_stamp(
+        self, view: View, *, with_system_samples: bool = False, with_list: bool = False
+    ) -> Hashable | None:
+        """Return a stamp like `read_stamp`, which does not change when other sessions are written.
+
+        The options make it change also with the session's system samples, and with the `Survey`.
+        """
+
+        def look_inside(connection: Connection) -> Hashable:
+            mark = read_mark(connection, view.text("session"))
+            if mark and not with_system_samples:
+                mark = mark._replace(system_revision=0)
+            is_fresh = mark is not None and time.time() - mark.updated < THROTTLE_SECONDS
+            return mark, is_fresh, read_fingerprint(connection) if with_list else None
+
+        return self._add_diagnosis(self.catalog.stamp(look_inside))
+
+    def _add_diagnosis(self, stamp: Hashable | None) -> Hashable | None:
+        return (stamp, self.findings_cache.unfinished_calls) if stamp else None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Presents several stores as one list of sessions."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -12,6 +13,7 @@ from dashtrain.core.names import escape_for_sqlite, natural_key
 from dashtrain.core.records import Labels
 from dashtrain.errors import NotFound, StoreError, StoreMissing
 from dashtrain.store.connection import Connection, reading
+from dashtrain.store.glances import Glances
 from dashtrain.store.sessions import labels
 from dashtrain.store.sessions import read as sessions
 from dashtrain.store.sessions.index import SessionIndex
@@ -96,7 +98,7 @@ class SessionData:
 
 
 class Catalog:
-    """Reads the sessions of several stores. Threads may share it, and it keeps no file open.
+    """Reads the sessions of several stores. Threads may share it, and it holds no lock between calls.
 
     If two stores have the same session id, the first store wins. A store that cannot be read is skipped,
     unless the catalog is `strict`, in which case the error is raised.
@@ -107,6 +109,7 @@ class Catalog:
         self._paths = tuple(dict.fromkeys(paths))
         self._lock = threading.Lock()
         self._checked_inodes: dict[Path, int] = {}
+        self._glances: dict[Path, Glances] = {}
         self._row_cache = RowCache(CACHE_BYTES)
         self._worker_indices: dict[str, dict[str, int]] = {}  # The keys are session ids, then worker names.
         self._index_lock = threading.Lock()
@@ -189,25 +192,34 @@ class Catalog:
         listings, _ = self._read_by_path(lambda _path, connection: read_newest(connection, count))
         return SessionIndex(listings, self._open_store)
 
-    def stamp(self) -> Hashable | None:
+    def stamp(self, look_inside: Callable[[Connection], Hashable] | None = None) -> Hashable | None:
         """Return a value that stays equal only while no store changes. This opens no connection.
 
-        The result is None if a file was written too recently to tell.
+        The result is None if a file was written too recently to tell. With `look_inside`, such a store is
+        read instead, and only a change in that function's result counts as a change.
         """
         now = time.time()
-        parts: list[Hashable] = [now // _STAMP_SECONDS, self._paths]
+        parts: list[Hashable] = [self._paths]
         for path in self._paths:
-            for file in (path, path.with_name(f"{path.name}-wal")):
-                try:
-                    status = file.stat()
-                except OSError:
-                    continue
-                if status.st_size == 0:
-                    continue
-                if abs(now - status.st_mtime) < _FILE_TIME_RESOLUTION_SECONDS:
-                    return None
-                parts.append((file, status.st_ino, status.st_size, status.st_mtime_ns))
+            part = _stamp_files(path, now)
+            if part is None and look_inside is not None:
+                part = self._glance(path, look_inside)
+            if part is None:
+                return None
+            parts.append(part)
         return tuple(parts)
+
+    def _glance(self, path: Path, look_inside: Callable[[Connection], Hashable]) -> Hashable | None:
+        inode = self._checked_inodes.get(path)
+        if inode is None:
+            return None
+        glances = self._glances.get(path)
+        if glances is None or glances.inode != inode:
+            glances = self._glances[path] = Glances(path, inode)
+        try:
+            return inode, glances.read(look_inside)
+        except StoreError:
+            return None
 
     def survey(self) -> Survey:
         """Return a cheap summary of every store."""
@@ -310,3 +322,19 @@ class Catalog:
                 indices[row.name] = index
                 used_indices.add(index)
             return dict(sorted((indices[row.name], row) for row in workers))
+
+
+def _stamp_files(store: Path, now: float) -> Hashable | None:
+    """Return the state of a store's files, or None if one of them was written too recently to tell."""
+    parts: list[Hashable] = [now // _STAMP_SECONDS]
+    for suffix in ("", "-wal"):
+        try:
+            status = os.stat(f"{store}{suffix}")
+        except OSError:
+            continue
+        if status.st_size == 0:
+            continue
+        if abs(now - status.st_mtime) < _FILE_TIME_RESOLUTION_SECONDS:
+            return None
+        parts.append((suffix, status.st_ino, status.st_size, status.st_mtime_ns))
+    return tuple(parts)

@@ -102,6 +102,13 @@ def reading(path: Path, checked_inodes: dict[Path, int] | None = None) -> Iterat
             yield connection
 
 
+def connect_unchecked(path: Path, options: str) -> Connection:
+    """Open a file that is known to be a store, with SQLite's URI options. It never waits for a lock."""
+    connection = _connect(path, options, 0)
+    _use_store_clock(connection, path)
+    return connection
+
+
 def open_for_writing(path: Path, *, timeout: float, check: bool = False) -> Connection:
     """Open, create or migrate the store as needed. With `check`, a small file is checked for damage."""
     with explaining_errors(path):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from dash import Dash, dcc, html
@@ -115,7 +115,9 @@ def register(app: Dash, context: Context) -> None:
 
         yield Snapshot((survey, selection), render)
 
-    register_polling(app, context.read_stamp, "header", _TARGETS, open_snapshot)
+    register_polling(
+        app, partial(context.read_session_stamp, with_list=True), "header", _TARGETS, open_snapshot
+    )
 
 
 def _read_selection(context: Context, view: View, survey: Survey) -> _Selection | None:

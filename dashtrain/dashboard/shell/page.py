@@ -1,6 +1,6 @@
 """The types of pages, and what a page shows when there is no session to show."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -53,7 +53,17 @@ class Page:
     def register(self, app: Dash, context: Context) -> None:
         """Register the callbacks that keep this page up to date."""
         targets = [*self.targets, *self._show_instead(None)]
-        register_polling(app, context.read_stamp, self.name, targets, partial(self._open_snapshot, context))
+        read_stamp = partial(self._read_stamp, context)
+        register_polling(app, read_stamp, self.name, targets, partial(self._open_snapshot, context))
+
+    def _shows_several_sessions(self, view: View) -> bool:
+        return self.shows_all_sessions or (self.shows_ticked_sessions and bool(view.text("pick")))
+
+    def _read_stamp(self, context: Context, view: View) -> Hashable | None:
+        """The stamp must change whenever the result of `_read_state` does."""
+        if self._shows_several_sessions(view):
+            return context.read_stamp()
+        return context.read_session_stamp(view, with_system_samples=self.shows_system_samples)
 
     @contextmanager
     def _open_snapshot(self, context: Context, view: View) -> Iterator[Snapshot]:
@@ -79,7 +89,7 @@ class Page:
             subject.is_being_written,
             context.findings_cache.unfinished_calls,
         ]
-        if self.shows_all_sessions or (self.shows_ticked_sessions and subject.view.text("pick")):
+        if self._shows_several_sessions(subject.view):
             state.append(subject.index.version)
         return state
 

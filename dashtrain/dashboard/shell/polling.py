@@ -10,17 +10,15 @@ import numpy as np
 from dash import ClientsideFunction, Dash, Input, Output, State, dcc, no_update
 from dash.exceptions import PreventUpdate
 
-from dashtrain.core.lru_cache import LruCache
 from dashtrain.dashboard.figures.arrays import encode_array
 from dashtrain.dashboard.i18n import language, time_zone
+from dashtrain.dashboard.shell.idle_polls import IdlePolls
 from dashtrain.dashboard.view import View
 from dashtrain.server.auth.roles import needs, visitor
 from dashtrain.server.work_lock import heavy_work_lock
 
 Target = tuple[str, str]  # A target is the id of a component and the name of one of its properties.
 Parts = Mapping[Target, Any]
-
-_MAX_CACHED_VERSIONS = 256
 
 
 class Snapshot(NamedTuple):
@@ -43,7 +41,7 @@ def polling_stores(region: str) -> list[Any]:
 
 def register_polling(
     app: Dash,
-    read_stamp: Callable[[], Hashable | None],
+    read_stamp: Callable[[View], Hashable | None],
     region: str,
     targets: Sequence[Target],
     open_snapshot: Callable[[View], AbstractContextManager[Snapshot]],
@@ -53,7 +51,7 @@ def register_polling(
     The browser remembers what it shows as a list, `seen`: the version of the region, followed by a checksum
     for every target. A refresh makes three checks, from the cheapest to the most costly:
 
-    1. If `read_stamp` says that no store has changed, it sends nothing.
+    1. If `read_stamp` says that nothing has changed, it sends nothing. `IdlePolls` checks this before Dash runs.
     2. If the snapshot's state gives the same version, it sends nothing.
     3. It renders the parts, and sends those whose checksums differ.
     """
@@ -69,7 +67,7 @@ def register_polling(
         prevent_initial_call=True,
     )
 
-    versions = LruCache[int](_MAX_CACHED_VERSIONS)
+    idle_polls = IdlePolls.of(app)
 
     @app.callback(
         *(Output(*target) for target in targets),
@@ -82,13 +80,10 @@ def register_polling(
     @needs("viewer")
     def refresh(_poll: object, search: str | None, seen: list[int] | None) -> list[Any]:
         seen_version, *seen_checksums = seen if seen else [None]
-        stamp = read_stamp()
         request_key = (search, viewer_key(), visitor())
-        if seen and stamp and versions.get((stamp, request_key)) == seen_version:
-            raise PreventUpdate
         with heavy_work_lock(), open_snapshot(View.parse(search)) as snapshot:
             version = zlib.crc32(ascii((snapshot.state, request_key)).encode())
-            versions.put((stamp, request_key), version)
+            idle_polls.remember(version)
             if version == seen_version:
                 raise PreventUpdate
             parts = {target: encode_json(part) for target, part in snapshot.render().items()}
@@ -103,6 +98,8 @@ def register_polling(
             # Dash encodes plain data several times faster than it encodes components.
             outputs.append(no_update if checksum == old_checksum else msgspec.json.decode(parts[target]))
         return [*outputs, [version, *checksums]]
+
+    idle_polls.add(next(reversed(app.callback_map)), read_stamp)
 
 
 def encode_json(part: Any) -> bytes:
