@@ -62,7 +62,7 @@ class Template:
         self._deflated_tables = _deflate(self._tables)
 
     def encode(self, batch: Batch) -> bytes:
-        """Return a body that unpacks to the same bytes as that of `wire.encode`."""
+        """Return a body that unpacks to the same batch as that of `wire.encode`."""
         mark = secrets.token_bytes(16)
         records = [
             replace(record, tables=cast(Any, msgspec.Raw(mark))) if isinstance(record, Report) else record

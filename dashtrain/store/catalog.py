@@ -1,6 +1,5 @@
 """Presents several stores as one list of sessions."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -327,14 +326,14 @@ class Catalog:
 def _stamp_files(store: Path, now: float) -> Hashable | None:
     """Return the state of a store's files, or None if one of them was written too recently to tell."""
     parts: list[Hashable] = [now // _STAMP_SECONDS]
-    for suffix in ("", "-wal"):
+    for file in (store, store.with_name(f"{store.name}-wal")):
         try:
-            status = os.stat(f"{store}{suffix}")
+            status = file.stat()
         except OSError:
             continue
         if status.st_size == 0:
             continue
         if abs(now - status.st_mtime) < _FILE_TIME_RESOLUTION_SECONDS:
             return None
-        parts.append((suffix, status.st_ino, status.st_size, status.st_mtime_ns))
+        parts.append((file.name, status.st_ino, status.st_size, status.st_mtime_ns))
     return tuple(parts)

@@ -31,6 +31,7 @@ class Glances:
     def __init__(self, path: Path, inode: int) -> None:
         self.inode = inode
         self._path = path
+        self._wal = Path(f"{path}-wal")
         # Windows cannot move an open file, and a network file system may serve old data to it.
         self._may_keep_open = os.name == "posix" and not on_network_file_system(path)
         self._lock = threading.Lock()
@@ -51,7 +52,7 @@ class Glances:
 
     def _has_commits_in_log(self) -> bool:
         try:
-            return os.stat(f"{self._path}-wal").st_size > 0
+            return self._wal.stat().st_size > 0
         except FileNotFoundError:
             return False
 

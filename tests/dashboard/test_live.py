@@ -1,13 +1,19 @@
 """A page that stays open does only the work that is new, and still shows what a fresh one would."""
 
+import itertools
 import os
+import time
+from contextlib import closing
 
 import pytest
 
 import dashtrain
 from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.records import Batch, Origin, Points
+from dashtrain.dashboard import context
 from dashtrain.store import catalog
 from dashtrain.store.tensors import histories
+from dashtrain.store.writer import StoreWriter
 from tests.helpers import report_noise
 from tests.viewer import Viewer
 
@@ -71,6 +77,49 @@ def test_an_idle_poll_opens_no_store_but_sees_the_next_write(view, store, monkey
     with dashtrain.init(id="s") as session:
         session.log(loss=1.0)
     assert "loss" in viewer.poll()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["overview", "system", "header"])
+def test_beside_a_writer_an_idle_poll_opens_no_store_and_misses_no_change(page, view, store, monkeypatch):
+    monkeypatch.setattr(catalog, "_FILE_TIME_RESOLUTION_SECONDS", 10**12)  # The files never count as settled.
+    monkeypatch.setattr(context, "THROTTLE_SECONDS", 10**9)
+    sequences = itertools.count()
+
+    def write(session, family="scalar", status="running"):
+        origin = Origin(session, session, None, None, "0", None, "host", 1, time.time(), 0)
+        step = next(sequences)
+        name = "loss" if family == "scalar" else "memory/process"
+        writer.append(Batch(origin, step, [Points(family, name, [step], [time.time()], [1.0])], status))
+        writer.open().execute("UPDATE _attempts SET heartbeat = heartbeat + 3600")
+
+    def opens_store():
+        opened.clear()
+        viewer.poll()
+        return bool(opened)
+
+    opened = []
+    reading = catalog.reading
+    monkeypatch.setattr(catalog, "reading", lambda *how: opened.append(how) or reading(*how))
+    with closing(StoreWriter(store)) as writer:
+        write("shown")
+        write("other")
+        viewer = view(page, "?session=shown")
+        viewer.poll()
+        changes = [
+            (lambda: write("other"), False),
+            (lambda: write("shown"), True),
+            (lambda: write("shown", "system"), page == "system"),
+            (lambda: write("new"), page == "header"),
+            (lambda: writer.open().execute("UPDATE _sessions SET name = 'renamed'"), True),
+            (lambda: writer.open().execute("UPDATE _attempts SET heartbeat = 0"), True),
+            (lambda: write("shown", status="failed"), True),
+            (lambda: viewer.client.set_cookie("dashtrain_language", "de"), True),
+        ]
+        for change, matters in changes:
+            change()
+            writer.checkpoint()
+            assert [opens_store(), opens_store()] == [matters, False]
 
 
 def test_the_cache_forgets_what_was_used_longest_ago():

@@ -1,20 +1,25 @@
 """Tests of starting and stopping the web server, and of serving behind Jupyter's proxy."""
 
 import os
+import random
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from urllib.parse import urljoin, urlsplit
 
 import pytest
 import requests
+from waitress.channel import HTTPChannel
 
 import dashtrain
 from dashtrain.dashboard.app import create_app
-from dashtrain.dashboard.serving import Server
+from dashtrain.dashboard.serving import BATCH_THREADS, THREADS, Server
 from dashtrain.server.auth.roles import needs
-from tests.helpers import record_scalars
+from dashtrain.server.intake import Intake
+from tests.helpers import eventually, record_scalars
 
 
 def start(app):
@@ -84,6 +89,80 @@ def test_a_stop_answers_the_request_under_way_but_does_not_wait_for_ever(store, 
         assert isinstance(response.exception(), requests.ConnectionError)
     else:
         assert response.result().text == "whole"
+
+
+@pytest.fixture
+def serving(store):
+    server, thread = start(create_app(store))
+    yield server
+    server.stop()
+    thread.join(60)
+
+
+def connect(server):
+    return HTTPConnection(urlsplit(server.url).netloc, timeout=60)
+
+
+def ask(connection, path="/healthz"):
+    connection.request("GET", path)
+    return connection.getresponse().read()
+
+
+@pytest.mark.slow
+def test_a_request_does_no_work_for_idle_connections_which_still_work_and_time_out(serving, monkeypatch):
+    connections = [connect(serving) for _ in range(30)]
+    assert {ask(connection) for connection in connections} == {b"OK"}
+    asked = Counter()
+    readable = HTTPChannel.readable
+    monkeypatch.setattr(HTTPChannel, "readable", lambda channel: asked.update([channel]) or readable(channel))
+    began = time.monotonic()
+    for _ in range(100):
+        ask(connections[0])
+    # An idle connection is looked at once a second.
+    assert sorted([0] * 30 + list(asked.values()))[-15] <= time.monotonic() - began + 2
+
+    for connection in connections[:15]:
+        connection.close()  # The next request opens a new one, which gets a descriptor that was used before.
+    assert {ask(connection) for connection in connections} == {b"OK"}
+    serving._server.adj.channel_timeout = serving._server.adj.cleanup_interval = 0
+    serving._server.next_channel_cleanup = 0
+    for connection in connections:
+        assert connection.sock.recv(1) == b""
+        connection.close()
+
+
+@pytest.mark.slow
+def test_a_large_response_reaches_a_slow_reader_and_a_malformed_request_is_answered(store):
+    app = create_app(store)
+    content = random.Random(0).randbytes(20_000_000)
+    app.server.get("/large/file")(lambda: content)
+    server, thread = start(app)
+    with closing(connect(server)) as slow, closing(connect(server)) as other:
+        slow.request("GET", "/large/file")
+        response = slow.getresponse()
+        assert ask(other) == b"OK"
+        assert response.read() == content and ask(slow) == b"OK"
+        other.sock.sendall(b"nonsense\r\n\r\n")
+        assert b"400" in other.sock.recv(100)
+    server.stop()
+    thread.join(60)
+
+
+@pytest.mark.slow
+def test_a_page_is_answered_while_more_batches_wait_than_there_are_threads(serving, monkeypatch):
+    may_go_on = threading.Event()
+    monkeypatch.setattr(Intake, "receive", lambda *_: may_go_on.wait())
+    connections = [connect(serving) for _ in range(THREADS + BATCH_THREADS + 1)]
+    try:
+        for connection in connections:
+            connection.request("POST", "/api/v1/batches", b"batch")
+        eventually(lambda: len(serving._pools._batch_pool.queue) == THREADS + 1)
+        assert requests.get(f"{serving.url}healthz", timeout=60).ok
+    finally:
+        may_go_on.set()
+    for connection in connections:
+        assert connection.getresponse().read() == b"true"
+        connection.close()
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def register_polling(
     The browser remembers what it shows as a list, `seen`: the version of the region, followed by a checksum
     for every target. A refresh makes three checks, from the cheapest to the most costly:
 
-    1. If `read_stamp` says that nothing has changed, it sends nothing. `IdlePolls` checks this before Dash runs.
+    1. If `read_stamp` says that nothing has changed, `IdlePolls` sends nothing, before Dash runs.
     2. If the snapshot's state gives the same version, it sends nothing.
     3. It renders the parts, and sends those whose checksums differ.
     """
