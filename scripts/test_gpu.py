@@ -33,6 +33,7 @@ MAX_WORKERS = 6
 # These are too large to carry, so the machine must have them.
 PACKAGES = ("torch", "triton", "llvmlite", "numpy", "transformers", "pandas", "pyarrow", "matplotlib")
 TEST_TOOLS = ("pytest", "pytest-timeout", "pytest-xdist")
+WITHOUT_WHEELS = ("dash-cytoscape",)  # It is published only as source, and holds no compiled code.
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014", "manylinux2010")
 
 
@@ -133,14 +134,18 @@ class Report:
         return summary
 
 
+def run_pip(*arguments: str | Path) -> None:
+    if subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments]).returncode:
+        sys.exit("The download failed; pip says why above.")
+
+
 def download(python_version: str, machine: str) -> None:
     """Fill `WHEELS` with dashtrain, its dependencies and pytest, for Linux with that Python."""
     shutil.rmtree(WHEELS, ignore_errors=True)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", str(WHEELS), str(ROOT)], check=True)
-    options = ["--dest", str(WHEELS), "--only-binary", ":all:", "--python-version", python_version]
+    run_pip("wheel", "--no-deps", "--wheel-dir", WHEELS, ROOT, *WITHOUT_WHEELS)
+    options = ["--only-binary", ":all:", "--python-version", python_version]
     options += [f"--platform={platform}_{machine}" for platform in PLATFORMS]
-    subprocess.run([*pip, "download", *options, *map(str, WHEELS.iterdir()), *TEST_TOOLS], check=True)
+    run_pip("download", "--dest", WHEELS, *options, *WHEELS.iterdir(), *TEST_TOOLS)
     for name in (*PACKAGES, "pip", "setuptools"):  # The machine's own versions fit its torch.
         for wheel in WHEELS.glob(f"{name}-*"):
             wheel.unlink()
