@@ -28,6 +28,7 @@ from dashtrain.errors import DashtrainError, DashtrainWarning
 MAX_TRACE_LINES = 20
 _EXIT_SECONDS = 5.0
 _STACK_SECONDS = 1.0  # The child prints its stack this long before the parent gives up.
+_ORPHAN_SECONDS = 300  # If its parent was killed, a hung child ends itself this long after its time is up.
 _MAX_READ_BYTES = 2**16
 _SERVE = "from dashtrain.doctor.worker import serve; serve()"
 
@@ -148,10 +149,13 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # What a library prints must not get between the answers.
     faulthandler.enable()
+    set_alarm = getattr(signal, "alarm", lambda _: None)  # Windows has no alarm.
     for line in sys.stdin.buffer:
         request = _Request(*json.loads(line))
         faulthandler.dump_traceback_later(max(request.seconds - _STACK_SECONDS, request.seconds / 2))
+        set_alarm(int(request.seconds) + _ORPHAN_SECONDS)
         result = run_check(request.check, **request.arguments)
+        set_alarm(0)
         faulthandler.cancel_dump_traceback_later()
         answers.write(f"\n{json.dumps(result._asdict())}\n".encode())
 
