@@ -163,15 +163,16 @@ class Catalog:
         """Return the note and the tags by session id, for the sessions that have any."""
         return self._merge_by_session(labels.list_labels)
 
-    def read_index(self) -> SessionIndex:
+    def read_index(self, *, exact: bool = False) -> SessionIndex:
         """Return the sessions of all stores, with all that is known of those that have not changed.
 
         A server uses this where `list_sessions` would read thousands of sessions for every request.
+        Unless it is `exact`, the index may show a few seconds late that a session has become lost.
         """
         self.free_unused_index()
         with self._index_lock:
             stamp = self.stamp()
-            if stamp is None or stamp != self._index_stamp:
+            if exact or stamp is None or stamp != self._index_stamp:
                 older = self._index.listings
                 listings, _ = self._read_by_path(
                     lambda path, connection: read_listing(connection, older.get(path))

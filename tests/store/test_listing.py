@@ -8,6 +8,7 @@ from contextlib import closing
 import msgspec
 import pytest
 
+import dashtrain
 from dashtrain.store import schema
 from dashtrain.store.catalog import Catalog
 from dashtrain.store.connection import editing, reading
@@ -164,3 +165,19 @@ def test_the_reads_of_one_request_share_a_connection(store):
     with pytest.raises(sqlite3.ProgrammingError, match="closed"):
         shared.execute("SELECT 1")
     assert find_connection() is not shared
+
+
+def test_the_routes_list_sessions_by_start_and_id_and_a_page_reads_only_its_own(store, monkeypatch):
+    for id, started in (("c", 5), ("a", 5), ("d", 1), ("b", 9)):
+        write_trial(store, id, started=started, tags=[id])
+    read_counts = []
+    read = index_module.read_rows
+    monkeypatch.setattr(
+        index_module, "read_rows", lambda *args: read_counts.append(len(args[1])) or read(*args)
+    )
+    client = dashtrain.create_app([store]).server.test_client()
+    assert client.get("/train/sessions/all").json == ["d", "a", "c", "b"]
+    first = client.get("/api/v1/sessions?limit=1").json
+    assert (first["columns"]["id"], first["columns"]["tags"]) == (["d"], [["d"]])
+    assert read_counts == [1, 1]  # The second row shows that there is another page.
+    assert client.get(f"/api/v1/sessions?cursor={first['next']}").json["columns"]["id"] == ["a", "c", "b"]

@@ -78,7 +78,8 @@ def train_routes(context: Context) -> Blueprint:
     @routes.get("/train/sessions/all")
     @needs("viewer")
     def all_sessions() -> Response:
-        return jsonify([row.id for row in catalog.list_sessions()])
+        index = catalog.read_index()
+        return jsonify(index.ids[index.list_oldest_first()].tolist())
 
     @routes.get("/train/sessions/current")
     @needs("viewer")

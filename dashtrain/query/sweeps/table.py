@@ -32,7 +32,7 @@ _DIGITS = re.compile(r"[0-9]+")
 _PADDED_DIGITS = 24
 _ABSENT = object()
 _NO_LABELS = Labels()
-_NO_JUDGEMENT = summaries.Judgement(None, False, False, False)
+_NO_JUDGEMENT = summaries.Judgement(None, False, False)
 # A summary is 1 if the metric was logged, followed by its last, lowest and highest value.
 _SUMMARY = np.dtype((np.float64, 4))
 _NOT_LOGGED = (0.0, math.nan, math.nan, math.nan)
@@ -135,7 +135,7 @@ class SessionTable:
             is_logged, last = self._read_losses(unknown).T[:2]
             is_diverged: Mask = (is_logged == 1) & ~np.isfinite(last)
             if "divergence" not in self._muted_rules:
-                is_diverged |= [judgement.has_diverged for judgement in self._read_judgements(unknown)]
+                is_diverged |= self.index.read(unknown, summaries.find_diverged, False)
             return is_diverged
 
         return self.index.cache(("diverged", self._muted_rules), positions, compute, bool)
@@ -160,10 +160,16 @@ class SessionTable:
         """Return each session's id, name, project, note, tags and config values, in lower case."""
 
         def compute(unknown: Integers) -> Iterable[str]:
-            parts = self.index.read_rows(unknown), self.read_labels(unknown), self._read_configs(unknown)
-            for row, labels, config in zip(*parts, strict=True):
+            for id, name, project, labels, config in zip(
+                self.index.ids[unknown].tolist(),
+                self.index.read_names(unknown),
+                self.index.read(unknown, summaries.read_projects, ""),
+                self.read_labels(unknown),
+                self._read_configs(unknown),
+                strict=True,
+            ):
                 values = dict.fromkeys(map(_as_text, config.values))
-                texts = (row.id, row.name, row.project or "", labels.note, *labels.tags, *values)
+                texts = (id, name, project, labels.note, *labels.tags, *values)
                 yield "\n".join(texts).casefold()
 
         texts: list[str] = self.index.cache("search", positions, compute).tolist()
@@ -247,6 +253,8 @@ class SessionTable:
             key = column.name
             configs = self._read_configs(positions).tolist()
             return [values[places[key]] if key in places else _ABSENT for places, values in configs]
+        if column == columns.NAME:
+            return self.index.read_names(positions)
         field = "last_step" if column == columns.STEP else column.name
         values = [getattr(row, field) for row in self.index.read_rows(positions)]
         return [_ABSENT if value is None else value for value in values]

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
-from msgspec.structs import astuple
 
 from dashtrain.core import signals
 from dashtrain.core.names import escape_for_sqlite, natural_key
 from dashtrain.core.numerals import parse_integer
-from dashtrain.core.records import KINDS, MAX_STEP, Labels, TableKind
+from dashtrain.core.records import KINDS, MAX_STEP, TableKind
 from dashtrain.core.step_series import STEP_SERIES, decode_values
 from dashtrain.diagnosis.cache import FindingsCache
 from dashtrain.diagnosis.choices import Choices
@@ -28,10 +27,12 @@ from dashtrain.errors import ArgumentError, NotFound
 from dashtrain.query.axes import STEPS, find_axis, name_steps
 from dashtrain.query.configs import flatten_config
 from dashtrain.query.provenance import flatten_provenance, read_provenance
+from dashtrain.query.sweeps.table import SessionTable
 from dashtrain.query.tables import columns as tables
 from dashtrain.query.tables.columns import COLUMNS, Table, objects
 from dashtrain.store.catalog import Catalog, SessionData
 from dashtrain.store.media.read import StoredMedium, read_blob
+from dashtrain.store.sessions.index import SessionIndex
 from dashtrain.store.spans.read import read_spans
 from dashtrain.store.worker_data import WorkerData
 
@@ -97,9 +98,7 @@ class Stores:
         name and step are never split.
         """
         if table == "sessions":
-            labels = self._catalog.list_labels()
-            listed = [(*row, *astuple(labels.get(row.id, Labels()))) for row in self._catalog.list_sessions()]
-            yield from _split_rows(table, listed, start, rows)
+            yield from _read_sessions(self._catalog.read_index(exact=True), start, rows)
             return
         with self._open_session(question.session) as session:
             if table in ("workers", "findings", "config", "axes", "provenance"):
@@ -140,8 +139,9 @@ class Stores:
             raise ArgumentError("Say which session, by its id or its name: ?session=.")
         if self._catalog.has(session):
             return session
-        rows = self._catalog.list_sessions()
-        return find_among(session, [row.id for row in rows], [row.name for row in rows])
+        index = self._catalog.read_index(exact=True)
+        positions = index.list_oldest_first()
+        return find_among(session, index.ids[positions].tolist(), index.read_names(positions))
 
     def _compare(self, session: SessionData, question: Question) -> Any:
         # The verdict of `dashtrain run` loads this module in every job, and does not need the comparison.
@@ -211,6 +211,17 @@ def _checked_kind(data: WorkerData, kind: str | None) -> TableKind:
     if kind is None or kind not in kinds:
         raise ArgumentError(f"kind must be one of {', '.join(kinds)}, not {kind!r}.")
     return kind
+
+
+def _read_sessions(index: SessionIndex, start: Position, rows: int) -> Parts:
+    ordered = index.list_oldest_first()
+    for first in range(start.offset, len(ordered), rows):
+        positions = ordered[first : first + rows]
+        with index.keeping_stores_open():
+            pairs = zip(index.read_rows(positions), SessionTable(index).read_labels(positions), strict=True)
+        # A row without workers stands for a session that has been deleted just now.
+        listed = [(*row, labels.note, list(labels.tags)) for row, labels in pairs if row.workers]
+        yield tables.from_rows("sessions", listed), Position("", first + rows)
 
 
 def _split_rows(table: str, all_rows: Sequence[Sequence[Any]], start: Position, rows: int) -> Parts:

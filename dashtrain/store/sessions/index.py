@@ -24,7 +24,7 @@ from dashtrain.core.records import Integers
 from dashtrain.store.connection import Connection, explaining_errors
 from dashtrain.store.sessions.listing import MARK_ROWS, ROW_ID, STARTED, Listing
 from dashtrain.store.sessions.read import SessionRow
-from dashtrain.store.sessions.summaries import read_rows
+from dashtrain.store.sessions.summaries import read_names, read_rows
 
 T = TypeVar("T")
 OpenStore: TypeAlias = Callable[[Path], AbstractContextManager[Connection]]
@@ -111,6 +111,24 @@ class SessionIndex:
                 yield
             finally:
                 self._kept.stack = None
+
+    def list_oldest_first(self) -> Integers:
+        """Return all positions in the order of `Catalog.list_sessions`: by the start, and then by the id."""
+        starts = self._marks[STARTED]
+        if np.diff(starts).all():
+            return self.everything[::-1]
+        keys = list(zip(starts.tolist(), self.ids.tolist(), strict=True))
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def read_names(self, positions: Integers) -> list[str]:
+        """Return the names of these sessions. This is much cheaper than their rows."""
+
+        def compute(unknown: Integers) -> Iterable[str]:
+            for id, name in zip(self.ids[unknown], self.read(unknown, read_names, None), strict=True):
+                yield id if name is None else name
+
+        names: list[str] = self.cache("name", positions, compute).tolist()
+        return names
 
     def read_rows(self, positions: Integers) -> list[SessionRow]:
         """Return the rows of these sessions."""

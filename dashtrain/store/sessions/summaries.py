@@ -37,7 +37,6 @@ class Judgement(NamedTuple):
     headline: Headline | None
     is_diagnosed: bool  # Whether a diagnosis is stored, or the job will still store one.
     has_more_than_scalars: bool  # Whether it has reports, or rules of its own, that can be judged.
-    has_diverged: bool  # Whether a critical finding says that the loss has left its course for good.
 
 
 def read_rows(connection: Connection, sessions: Sequence[int]) -> dict[int, SessionRow]:
@@ -52,6 +51,16 @@ def read_rows(connection: Connection, sessions: Sequence[int]) -> dict[int, Sess
         for row in map(SessionRow._make, connection.execute(query, some_keys)):
             rows[ids_by_key[row.id]] = row
     return rows
+
+
+def read_names(connection: Connection, sessions: Sequence[int]) -> dict[int, str | None]:
+    """Return the names. A session that was given none has None."""
+    return dict(_select(connection, "s.id, s.name", sessions))
+
+
+def read_projects(connection: Connection, sessions: Sequence[int]) -> dict[int, str]:
+    """Return the projects. A session that belongs to none has an empty text."""
+    return dict(_select(connection, "s.id, coalesce(s.project, '')", sessions))
 
 
 def read_labels(connection: Connection, sessions: Sequence[int]) -> dict[int, Labels]:
@@ -116,15 +125,25 @@ def read_judgements(connection: Connection, sessions: Sequence[int]) -> Mapping[
         EXISTS (SELECT 1 {of_session} (EXISTS (SELECT 1 {diagnosis})
             OR EXISTS (SELECT 1 FROM _attempts WHERE worker = w.id AND status = 'running' AND {IS_ALIVE}))),
         EXISTS (SELECT 1 {of_session} (EXISTS (SELECT 1 FROM _tables WHERE worker = w.id)
-            OR EXISTS (SELECT 1 FROM _facts WHERE worker = w.id AND section = 'findings'))),
-        EXISTS (SELECT 1 {of_session} EXISTS (SELECT 1 {diagnosis} AND d.rank AND EXISTS (
-            SELECT 1 FROM json_each(d.json) WHERE json_extract(value, '$.rule') = 'divergence'
-            AND json_extract(value, '$.severity') = 'critical')))"""
+            OR EXISTS (SELECT 1 FROM _facts WHERE worker = w.id AND section = 'findings')))"""
     headlines = read_headlines(connection, sessions)
     return {
-        session: Judgement(headlines.get(session), bool(is_diagnosed), bool(has_more), bool(has_diverged))
-        for session, is_diagnosed, has_more, has_diverged in _select(connection, columns, sessions)
+        session: Judgement(headlines.get(session), bool(is_diagnosed), bool(has_more))
+        for session, is_diagnosed, has_more in _select(connection, columns, sessions)
     }
+
+
+def find_diverged(connection: Connection, sessions: Sequence[int]) -> dict[int, bool]:
+    """Return True where a critical finding says that the loss has left its course for good."""
+    rows = connection.execute(
+        """SELECT w.session FROM json_each(?) j CROSS JOIN _workers w ON w.session = j.value
+           CROSS JOIN _diagnoses d ON d.worker = w.id AND d.attempt = w.attempt
+           WHERE d.rank AND EXISTS (
+               SELECT 1 FROM json_each(d.json) f WHERE json_extract(f.value, '$.rule') = 'divergence'
+               AND json_extract(f.value, '$.severity') = 'critical')""",
+        (json.dumps(sessions),),
+    )
+    return {session: True for (session,) in rows}
 
 
 def _select(connection: Connection, columns: str, sessions: Sequence[int]) -> Iterable[Any]:
