@@ -1,7 +1,6 @@
 """The series that dashtrain measures at every step. They belong to the family "rate" of `Points`."""
 
 import math
-from collections.abc import Iterable
 
 GRADIENT_NORM = "gradient_norm"
 CLIPPED = "clipped"
@@ -23,11 +22,11 @@ def encode_values(family: str, name: str, values: list[float]) -> list[float]:
     return [norm if norm < _MAX_SAMPLE else _encode_refused_norm(norm) for norm in values]
 
 
-def decode_values(family: str, name: str, values: list[float]) -> Iterable[float]:
+def decode_values(family: str, name: str, values: list[float]) -> list[float]:
     """Return the true values of a record of any series."""
     if not _is_gradient_norm(family, name):
         return values
-    return map(_NORM_BY_CODE.get, values, values)
+    return list(map(_NORM_BY_CODE.get, values, values))
 
 
 def _is_gradient_norm(family: str, name: str) -> bool:

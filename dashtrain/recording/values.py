@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
+from operator import countOf
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ MAX_SCALAR_NAMES = 10_000
 MAX_MEDIA_NAMES = 10_000
 _MAX_EPOCH_SECONDS = 1e11  # A larger time is most likely in milliseconds.
 _SHOWN_NAME_CHARACTERS = 80
+_MANY_VALUES = 8  # From this size on, checking a whole mapping at once is faster than a loop.
 
 Number: TypeAlias = float | Later[float]
 Numbers: TypeAlias = dict[str, Number]
@@ -52,12 +54,19 @@ class ScalarReader:
         self.loss_name: str | None = None  # The name that the diagnosis takes as the training loss so far.
         self._faults = faults
         self._stored_names: dict[str, str] = {}  # The storable form of each name that was logged.
+        self._plain_names: set[str] = set()  # Those of them that are stored as they are.
 
     def read(self, values: Mapping[Any, Any]) -> tuple[Numbers, Media]:
         """Return the numbers and the media by name. Nested mappings give names like `a/b`.
 
         Any thread may call this.
         """
+        if len(values) >= _MANY_VALUES:
+            copy = dict(values)
+            size = len(copy)
+            are_floats = countOf(map(type, copy.values()), float) == size
+            if are_floats and countOf(map(type, copy), str) == size and self._plain_names.issuperset(copy):
+                return copy, {}
         numbers: Numbers = {}
         media: Media = {}
         self._read_into(numbers, media, values, "", (), MAX_NESTED)
@@ -128,7 +137,10 @@ class ScalarReader:
         if len(self._stored_names) >= MAX_SCALAR_NAMES:
             raise ArgumentError(f"a worker logs at most {MAX_SCALAR_NAMES} names; keep the step out of them")
         self.loss_name = training_loss([name, self.loss_name or ""])
-        return self._stored_names.setdefault(name, escape_for_sqlite(name))
+        stored_name = self._stored_names.setdefault(name, escape_for_sqlite(name))
+        if stored_name == name:
+            self._plain_names.add(name)
+        return stored_name
 
 
 def _suggest_medium(value: object) -> str:

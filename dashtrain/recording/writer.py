@@ -5,11 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from msgspec.structs import replace
-
-from dashtrain.core.records import Batch, Facts, Origin, Points, Record, Status
+from dashtrain.core.records import Batch, Facts, Origin, Record, Status
 from dashtrain.kernels import Later
 from dashtrain.recording.delivery.delivery import Delivery
 from dashtrain.recording.delivery.pacing import Pacer
@@ -17,6 +15,7 @@ from dashtrain.recording.diagnosing import JobDiagnosis
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.incidents.signals import SIGNALS
 from dashtrain.recording.incidents.watch import IncidentWatch
+from dashtrain.recording.log_calls import LogCall, LogCallSorter, count_values
 from dashtrain.recording.media.sender import MediaSender
 from dashtrain.recording.process.system import SystemProbe
 from dashtrain.recording.provenance.keeper import ProvenanceKeeper
@@ -30,13 +29,10 @@ _CLOSING_SECONDS = 3.0  # This part of the wait is kept for the warning about wh
 _STATUS_WAIT_SECONDS = 1.0  # The final status waits this long for the last media, which may also follow it.
 _MIN_PAUSE_SECONDS = 0.01
 _MAX_VALUES_PER_BATCH = 50_000
+_FULL_BATCH_WAIT_SECONDS = 0.2  # How long the next batch of a round waits for the one before it.
 _MAX_QUEUED_TASKS = 100_000
 _VALUES_BETWEEN_SLEEPS = 256
-_NO_RUNNING_MEAN = (None, 0.0, 0)
 
-# One call of `log`, as a flat tuple: its names, its numbers, and the other arguments of `put_values`. A
-# dict would double its size.
-_LogCall: TypeAlias = tuple[Any, ...]
 # A function that makes a record, and the size of that record in values.
 _DeferredRecord: TypeAlias = tuple[Later[Record | None], int]
 # `flush` sends a queue in which it waits for a sequence number. `stop` sends the final status.
@@ -74,7 +70,7 @@ class Writer:
         self._custom_rules = diagnosis.custom_rules
         self._faults = faults
 
-        self._log_calls: deque[_LogCall] = deque()
+        self._log_calls: deque[LogCall] = deque()
         self._deferred: deque[_DeferredRecord] = deque()
         self._task_records: deque[tuple[Origin, int, Later[Record]]] = deque()
         # These count values. Only one thread writes each of them, so they need no lock.
@@ -85,8 +81,7 @@ class Writer:
         # A SimpleQueue is safe to use from a finalizer, which may run while its thread holds any other lock.
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
 
-        # By name: the step that is being averaged, the sum of its values, and their number.
-        self._running_means: dict[str, tuple[int, float, int]] = {}
+        self._sorter = LogCallSorter(faults)
         self._packing_seconds = 0.0  # This thread's processor time in the rounds that had a report.
         self._pacer = Pacer()
         self._unsent_incidents: Facts | None = None
@@ -276,6 +271,8 @@ class Writer:
             if not (calls_left or deferred_left):
                 break
             self._send(records, "running", None, urgent)
+            if not self.delivery.is_failing:  # Batches that overtake the store take a detour over the disk.
+                self.delivery.wait_for(self._sequence, time.monotonic() + _FULL_BATCH_WAIT_SECONDS)
         records += self._read_sources(status, urgent)
         if self._custom_rules is None:
             self._send(records, status, last_step, urgent)
@@ -370,52 +367,14 @@ class Writer:
         return records, count
 
     def _take_log_calls(self, count: int) -> tuple[list[Record], int]:
-        """Turn up to `count` calls into points, as many as fit in a batch. Also return how many are left.
-
-        This loop runs for every logged value, so it calls no helper functions.
-        """
-        points_by_name: dict[str, Points] = {}
-        running_means = self._running_means
-        limit = self._values_out + _MAX_VALUES_PER_BATCH
-        while count and self._values_out < limit:
+        """Turn up to `count` calls into points, as many as fit in a batch. Also return how many are left."""
+        calls = []
+        size = 0
+        for _ in range(count):
             call = self._log_calls.popleft()
-            step, logged_at, averaged, job_step = call[-4:]
-            size = (len(call) - 4) // 2
-            self._values_out += size
-            count -= 1
-            for index in range(size):
-                name = call[index]
-                value = call[size + index]
-                if callable(value):
-                    try:
-                        value = value()
-                    except Exception as error:
-                        self._faults.failed(f"reading {name!r} from its device", error)
-                        continue
-
-                # The running mean is written each time, so that a slow step shows before it ends.
-                mean_step, total, values_in_mean = running_means.get(name, _NO_RUNNING_MEAN)
-                if averaged and mean_step == step:
-                    total += value
-                    values_in_mean += 1
-                    running_means[name] = step, total, values_in_mean
-                    value = total / values_in_mean
-                elif averaged or mean_step == step:
-                    running_means[name] = step, value, 1
-
-                points = points_by_name.get(name)
-                if points is None:
-                    points = points_by_name[name] = Points("scalar", name)
-                if job_step is not None:
-                    if points.job_steps is None:
-                        points = points_by_name[name] = replace(points, job_steps={})
-                    assert points.job_steps is not None
-                    points.job_steps[step] = job_step
-                if points.steps and points.steps[-1] == step:
-                    points.times[-1] = logged_at
-                    points.values[-1] = value
-                else:
-                    points.steps.append(step)
-                    points.times.append(logged_at)
-                    points.values.append(value)
-        return list(points_by_name.values()), count
+            calls.append(call)
+            size += count_values(call)
+            if size >= _MAX_VALUES_PER_BATCH:
+                break
+        self._values_out += size
+        return [*self._sorter.make_records(calls)], count - len(calls)

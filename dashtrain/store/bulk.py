@@ -11,6 +11,7 @@ from itertools import chain
 from dashtrain.store.connection import Connection
 
 _MAX_ROWS_PER_STATEMENT = 2048
+_MAX_CELLS_PER_STATEMENT = 10_240  # Preparing a statement takes about a microsecond for each cell.
 
 
 def execute_rows(connection: Connection, sql: str, rows: Sequence[Sequence[object]]) -> None:
@@ -22,8 +23,8 @@ def execute_rows(connection: Connection, sql: str, rows: Sequence[Sequence[objec
 def execute_cells(connection: Connection, sql: str, cells: Sequence[object], width: int) -> None:
     """Do what `execute_rows` does, for a flat list with `width` cells in each row. That saves the tuples."""
     placeholders = f"({','.join('?' * width)})"
-    max_variables = connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
-    max_rows = min(_MAX_ROWS_PER_STATEMENT, max_variables // width)
+    max_cells = min(_MAX_CELLS_PER_STATEMENT, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER))
+    max_rows = min(_MAX_ROWS_PER_STATEMENT, max_cells // width)
     start = 0
     while start < len(cells):
         possible_rows = min(max_rows, (len(cells) - start) // width)

@@ -124,7 +124,7 @@ def open_for_writing(path: Path, *, timeout: float, check: bool = False) -> Conn
                     raise _damaged(path, verdict.splitlines()[-1])
             # A server also opens a read-only store in this way, to look up tokens.
             is_writable = os.access(path, os.W_OK)
-            if version < schema.latest_version() or (
+            if version < schema.required_version() or (
                 is_writable and schema.list_missing_optional(connection)
             ):
                 _upgrade(connection, path)
@@ -273,7 +273,7 @@ def _read_version(connection: Connection, path: Path) -> int:
 def _upgrade(connection: Connection, path: Path) -> None:
     with transaction(connection):
         version = _read_version(connection, path)  # Another process may have migrated the store meanwhile.
-        if version < schema.latest_version():
+        if version < schema.required_version():
             schema.migrate(connection, version)
         for statement in schema.list_missing_optional(connection):
             connection.execute(statement)

@@ -5,13 +5,14 @@ number of migrations that a store has had, and it is the only record of the stor
 earlier releases also have a table `_sqlite_migrations`, which is neither read nor written.
 
 An earlier release refuses a store with a higher version. So tables that it can safely ignore are not added by
-a migration. They are *optional tables*, which the first writer that knows them creates.
+a migration. They are *optional tables*, which the first writer that knows them creates. For the same reason,
+the migration that allows segments waits until a store needs it.
 """
 
 import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from dashtrain.core.records import DL4J_WRITER
 
@@ -140,7 +141,7 @@ CREATE TABLE _sign_ins (digest BLOB PRIMARY KEY, token TEXT NOT NULL, expires RE
 MEDIA_ROW_BYTES = 300  # About what a row of `_media` takes, with its indexes.
 
 # A series counts the bytes of each of its blobs once. The triggers also run in the jobs and commands of
-# earlier releases, so their `prune` deletes media too.
+# earlier releases, so their `prune` deletes media too. `_segments` stays empty until `allow_segments`.
 _OPTIONAL_TABLES = f"""
 CREATE TABLE _blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
 
@@ -176,6 +177,12 @@ CREATE TRIGGER _delete_media_of_worker AFTER DELETE ON _workers BEGIN
 END;
 
 CREATE TABLE _views (name TEXT PRIMARY KEY, query TEXT NOT NULL, author TEXT, saved REAL NOT NULL);
+
+CREATE TABLE _segments (
+    id INTEGER PRIMARY KEY, series INTEGER NOT NULL, first_step INTEGER NOT NULL, next_step INTEGER NOT NULL,
+    stride INTEGER NOT NULL, attempt INTEGER NOT NULL, low REAL, high REAL, micros INTEGER NOT NULL,
+    packed BLOB NOT NULL, offsets TEXT NOT NULL,
+    UNIQUE (series, next_step));
 """
 
 KEPT_CHANGES = 4096
@@ -261,6 +268,44 @@ _VIEWS = {
         WHERE r.current""",
 }
 
+# SQL cannot read eight bytes as a float. So the view `scalars` computes each packed value from its bits,
+# which is exact. This table has the value of the mantissa's last bit, for each exponent of a finite float.
+_POWERS_OF_TWO = """
+CREATE TABLE _powers_of_two (exponent INTEGER PRIMARY KEY, power REAL NOT NULL);
+
+WITH RECURSIVE
+    up (exponent, power) AS (
+        VALUES (1075, 1.0) UNION ALL SELECT exponent + 1, power * 2 FROM up WHERE exponent < 2046),
+    down (exponent, power) AS (
+        VALUES (1074, 0.5) UNION ALL SELECT exponent - 1, power / 2 FROM down WHERE exponent > 1)
+INSERT INTO _powers_of_two SELECT * FROM up UNION ALL SELECT * FROM down ORDER BY exponent;
+"""
+
+# The position of a byte in this blob is its value.
+_BYTE_VALUES = f"x'{bytes(range(1, 256)).hex()}'"
+_PACKED_BITS = " | ".join(f"(instr(bytes, substr(word, {byte + 1}, 1)) << {8 * byte})" for byte in range(8))
+_PACKED_VALUE = f"""(
+    SELECT CASE WHEN bits < 0 THEN -1 ELSE 1 END * CASE (bits >> 52) & 2047
+        WHEN 2047 THEN CASE WHEN bits << 12 = 0 THEN 9e999 END
+        ELSE ((bits & ((1 << 52) - 1)) + (((bits >> 52) & 2047 > 0) << 52))
+            * (SELECT power FROM _powers_of_two WHERE exponent = max((bits >> 52) & 2047, 1)) END
+    FROM (SELECT (SELECT {_PACKED_BITS} FROM (
+        SELECT substr(g.packed, 8 * j.key + 1, 8) AS word, {_BYTE_VALUES} AS bytes)) AS bits))"""
+
+# Each row of `_points` is joined with the segment that it follows, so that the steps come in order. The
+# empty second SELECT makes SQLite index the view's rows for a join on `step`, instead of scanning them again.
+_IS_PACKED = "g.first_step + j.key * g.stride < p.step"
+_SCALARS_WITH_SEGMENTS = f"""
+    SELECT s.key AS session, w.name AS worker,
+        CAST(CASE WHEN {_IS_PACKED} THEN g.attempt ELSE p.attempt END AS INTEGER) AS attempt, n.name,
+        CAST(coalesce(g.first_step + j.key * g.stride, p.step) AS INTEGER) AS step,
+        (w.epoch + CASE WHEN {_IS_PACKED} THEN g.micros + j.value ELSE p.micros END) / 1e6 AS time,
+        CAST(CASE WHEN {_IS_PACKED} THEN {_PACKED_VALUE} ELSE p.value END AS REAL) AS value
+    {_POINTS_WITH_NAMES} LEFT JOIN _segments g ON g.series = p.series AND g.next_step = p.step
+    CROSS JOIN json_each(coalesce(g.offsets, '[0]')) j WHERE n.family = 'scalar'
+    UNION ALL SELECT CAST(NULL AS TEXT), CAST(NULL AS TEXT), CAST(NULL AS INTEGER), CAST(NULL AS TEXT),
+        CAST(NULL AS INTEGER), NULL, CAST(NULL AS REAL) WHERE 0"""
+
 
 @dataclass(frozen=True)
 class _NewTables:
@@ -272,19 +317,24 @@ class _NewTables:
     def statements(self) -> list[str]:
         return self.script.split(";\n\n")
 
-    def __call__(self, db: "Database") -> None:
+    def create(self, connection: sqlite3.Connection) -> None:
         # This is plain SQL, because sqlite-utils cannot create WITHOUT ROWID tables. The statements run one
         # by one, because running them as a script would commit the transaction.
         for statement in self.statements:
-            db.execute(statement)
+            connection.execute(statement)
 
 
-# A migration gets a `sqlite_utils.Database`. The names are only for people: the position decides.
-MIGRATIONS: dict[str, Callable[["Database"], None]] = {
+_Migration: TypeAlias = _NewTables | Callable[["Database"], None]
+_ALLOW_SEGMENTS = _NewTables(_POWERS_OF_TWO)
+
+# A function gets a `sqlite_utils.Database`. The names are only for people: the position decides.
+MIGRATIONS: dict[str, _Migration] = {
     "create_tables": _NewTables(_TABLES),
     "add_timings": _NewTables(_TIMING_TABLES),
     "add_access": _NewTables(_ACCESS_TABLES),
+    "allow_segments": _ALLOW_SEGMENTS,
 }
+_VERSION_WITH_SEGMENTS = list(MIGRATIONS).index("allow_segments") + 1
 
 
 # The statement that creates each optional table, index and trigger, by its name.
@@ -294,34 +344,42 @@ _OPTIONAL_STATEMENTS = {
 
 
 def latest_version() -> int:
-    """Return the version of the format that this release writes."""
+    """Return the newest version of the format that this release reads and writes."""
     return len(MIGRATIONS)
 
 
-def migrate(connection: sqlite3.Connection, stored_version: int) -> None:
-    """Bring an empty or older store up to date. The caller must hold a write transaction."""
-    pending = _list_pending(stored_version)
-    new_tables = [migration for migration in pending if isinstance(migration, _NewTables)]
-    if stored_version == 0 and new_tables == pending:
-        _create(connection, new_tables)
-    else:
-        import sqlite_utils  # It imports pandas if it can, which takes half a second. A new store is spared.
+def required_version() -> int:
+    """Return the version that a store must have before this release writes to it."""
+    is_last_on_demand = latest_version() == _VERSION_WITH_SEGMENTS
+    return latest_version() - is_last_on_demand
 
-        db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
-        for migration in pending:
-            migration(db)
-        for name, sql in _VIEWS.items():
-            db.create_view(name, sql, replace=True)
+
+def migrate(connection: sqlite3.Connection, stored_version: int, version: int | None = None) -> None:
+    """Bring an empty or older store to `version`, by default the required one, inside a write transaction."""
+    version = version or required_version()
+    for migration in list(MIGRATIONS.values())[stored_version:version]:
+        if isinstance(migration, _NewTables):
+            migration.create(connection)
+        else:
+            import sqlite_utils  # It imports pandas if it can, which takes half a second.
+
+            migration(sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False))
+    views = _VIEWS | ({"scalars": _SCALARS_WITH_SEGMENTS} if version >= _VERSION_WITH_SEGMENTS else {})
+    for name, sql in views.items():
+        _replace_view(connection, name, sql)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    connection.execute(f"PRAGMA user_version = {latest_version()}")
+    connection.execute(f"PRAGMA user_version = {version}")
 
 
-def _create(connection: sqlite3.Connection, migrations: list[_NewTables]) -> None:
-    for migration in migrations:
-        for statement in migration.statements:
-            connection.execute(statement)
-    for name in _VIEWS:
-        renew_view(connection, name)
+def allows_segments(connection: sqlite3.Connection) -> bool:
+    """Return whether the store's version keeps out the releases that would not see the points in segments."""
+    return _read_version(connection) >= _VERSION_WITH_SEGMENTS
+
+
+def allow_segments(connection: sqlite3.Connection) -> None:
+    """Migrate the store, unless it allows segments already. This changes no data, so it takes no time."""
+    if not allows_segments(connection):
+        migrate(connection, _read_version(connection), _VERSION_WITH_SEGMENTS)
 
 
 def add_temporary_tables(connection: sqlite3.Connection, stored_version: int) -> bool:
@@ -331,7 +389,7 @@ def add_temporary_tables(connection: sqlite3.Connection, stored_version: int) ->
     Migrating is avoided because the store may be read-only, or shared with jobs that run the older release.
     """
     statements = []
-    for migration in _list_pending(stored_version):
+    for migration in list(MIGRATIONS.values())[stored_version : required_version()]:
         if not isinstance(migration, _NewTables):
             return False
         statements += migration.statements
@@ -355,9 +413,13 @@ def renew_view(connection: sqlite3.Connection, name: str) -> None:
     """Replace a view that an earlier release defined differently. That release can still use the store."""
     query = "SELECT 1 FROM sqlite_master WHERE name = ? AND instr(sql, ?)"
     if not connection.execute(query, (name, _VIEWS[name].strip())).fetchone():
-        connection.execute(f"DROP VIEW IF EXISTS {name}")
-        connection.execute(f"CREATE VIEW {name} AS {_VIEWS[name]}")
+        _replace_view(connection, name, _VIEWS[name])
 
 
-def _list_pending(stored_version: int) -> list[Callable[["Database"], None]]:
-    return list(MIGRATIONS.values())[stored_version:]
+def _replace_view(connection: sqlite3.Connection, name: str, sql: str) -> None:
+    connection.execute(f"DROP VIEW IF EXISTS {name}")
+    connection.execute(f"CREATE VIEW {name} AS {sql}")
+
+
+def _read_version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from dashtrain.cli import main
 from dashtrain.core.records import Batch, Facts, Origin, Points, Record, SpanSummary, is_repeatable
+from dashtrain.store import schema
 from dashtrain.store.catalog import Catalog
 from dashtrain.store.connection import editing
 from dashtrain.store.families import FAMILIES, group_by_family
@@ -22,7 +23,7 @@ ALL_SAMPLES = [sample for samples in SAMPLES.values() for sample in samples]
 every_sample = pytest.mark.parametrize("sample", ALL_SAMPLES, ids=lambda sample: sample.name)
 
 # These tables hold no data of any session.
-STORE_TABLES = {"_changes", "_tokens", "_sign_ins", "_views", "sqlite_sequence"}
+STORE_TABLES = {"_changes", "_powers_of_two", "_tokens", "_sign_ins", "_views", "sqlite_sequence"}
 
 
 def make_origin(session, number, start_step=0):
@@ -171,6 +172,8 @@ def test_prune_leaves_no_row_in_any_table(store):
 
 def test_every_table_has_exactly_one_owner(store):
     append(store, Batch(make_origin("s", 0), 1))
+    with editing(store) as connection:
+        schema.allow_segments(connection)
     claimed = [*STORE_TABLES, "_sessions", *(table.name for table in WORKER_TABLES)]
     for family in FAMILIES:
         claimed += [table.name for table in family.tables]

@@ -214,4 +214,4 @@ def test_user_version_alone_decides_which_migrations_run(store):
     sql(store, "CREATE TABLE _sqlite_migrations AS SELECT 'dashtrain' AS migration_set, 'add_access' AS name")
     record(store, "second")
     assert sql(store, "SELECT count(*) FROM _tokens") == [(0,)]
-    assert sql(store, "PRAGMA user_version") == [(len(schema.MIGRATIONS),)]
+    assert sql(store, "PRAGMA user_version") == [(schema.required_version(),)]

@@ -18,7 +18,7 @@ ALL_STEPS: StepRange = (0, MAX_STEP)
 
 # These are the columns of an array that has a row for each bucket.
 BUCKET_COLUMNS = 8
-_STEP, _LOW, _LOW_STEP, _HIGH, _HIGH_STEP, _NONFINITE_STEP, _FINITE_COUNT, _TOTAL = range(BUCKET_COLUMNS)
+_STEP, _LOW, _LOW_STEP, _HIGH, _HIGH_STEP, _NONFINITE_STEP, FINITE_COUNT, _TOTAL = range(BUCKET_COLUMNS)
 
 
 def _no_steps() -> Integers:
@@ -110,6 +110,41 @@ def points_as_buckets(points: Floats) -> Floats:
     )
 
 
+def summarise_points(steps: Integers, values: Floats, starts: Integers) -> Floats:
+    """Turn points into rows of buckets. `starts` has the index of each bucket's first point."""
+    counts = np.diff(starts, append=len(steps))
+    is_finite = np.isfinite(values)
+    is_all_finite = is_finite.all()
+    finite_values = values if is_all_finite else np.where(is_finite, values, math.nan)
+    lows = np.fmin.reduceat(finite_values, starts)
+    highs = np.fmax.reduceat(finite_values, starts)
+    with np.errstate(all="ignore"):
+        totals = np.add.reduceat(values if is_all_finite else np.where(is_finite, values, 0), starts)
+
+    def find_first_steps(is_chosen: NDArray[np.bool_]) -> Floats:
+        chosen = np.append(np.flatnonzero(is_chosen), len(steps))
+        indices = chosen[chosen.searchsorted(starts)]
+        return np.where(indices < starts + counts, steps.take(indices, mode="clip"), math.nan)
+
+    low_steps = find_first_steps(values == lows.repeat(counts))
+    high_steps = find_first_steps(values == highs.repeat(counts))
+    nonfinite_steps = find_first_steps(~is_finite)
+    finite_counts = counts if is_all_finite else np.add.reduceat(is_finite, starts)
+    return np.column_stack(
+        [steps[starts], lows, low_steps, highs, high_steps, nonfinite_steps, finite_counts, totals]
+    )
+
+
+def add_points(rows: Floats, steps: Integers, values: Floats, shift: int) -> Floats:
+    """Add further points to rows of buckets that are at most `2**shift` steps wide."""
+    if not len(steps):
+        return rows
+    bucket_numbers = steps >> shift
+    starts = np.flatnonzero(np.append(True, bucket_numbers[1:] != bucket_numbers[:-1]))
+    rows = np.concatenate([rows, summarise_points(steps, values, starts)])
+    return rows[rows[:, _STEP].argsort(kind="stable")]
+
+
 def _group_rows(rows: Floats, shift: int) -> tuple[Integers, Integers]:
     """Return each row's wide bucket, and the index of the first row in each wide bucket."""
     bucket_numbers = rows[:, _STEP].astype(np.int64) >> shift
@@ -119,7 +154,7 @@ def _group_rows(rows: Floats, shift: int) -> tuple[Integers, Integers]:
 def _compute_means(rows: Floats, shift: int, first: int, last: int) -> Means:
     bucket_numbers, starts = _group_rows(rows, shift)
     with np.errstate(all="ignore"):
-        counts = np.add.reduceat(rows[:, _FINITE_COUNT], starts)
+        counts = np.add.reduceat(rows[:, FINITE_COUNT], starts)
         means = np.add.reduceat(rows[:, _TOTAL], starts) / counts
     has_nonfinite = np.logical_or.reduceat(~np.isnan(rows[:, _NONFINITE_STEP]), starts)
     first_steps = bucket_numbers[starts] << shift
@@ -135,16 +170,14 @@ def _compute_means(rows: Floats, shift: int, first: int, last: int) -> Means:
 
 def _find_notable_steps(rows: Floats, shift: int) -> Floats:
     """Return the steps of the lowest, the highest and the first non-finite value in each wide bucket."""
-    bucket_numbers, starts = _group_rows(rows, shift)
+    _, starts = _group_rows(rows, shift)
     row_counts = np.diff(starts, append=len(rows))
 
     def pick_first(sort_key: Floats, step_column: int) -> Floats:
-        """Return the step of each bucket's first row with the lowest key. A key that is NaN never wins."""
-        lowest = np.fmin.reduceat(sort_key, starts)
-        indices = np.flatnonzero(sort_key == np.repeat(lowest, row_counts))
-        is_first = np.diff(bucket_numbers[indices], prepend=-1) != 0
-        steps: Floats = rows[indices[is_first], step_column]
-        return steps
+        """Return each bucket's first step with the lowest key. A key that is NaN never wins."""
+        is_lowest = sort_key == np.repeat(np.fmin.reduceat(sort_key, starts), row_counts)
+        steps: Floats = np.fmin.reduceat(np.where(is_lowest, rows[:, step_column], math.nan), starts)
+        return steps[~np.isnan(steps)]
 
     return np.concatenate(
         [

@@ -24,6 +24,12 @@ _BYTES_PER_JOB_STEP = 14
 
 _OF_WORKER = "series IN (SELECT id FROM _series WHERE worker = :worker)"
 _SUPERSEDED_POINTS = Table("_superseded_points", _OF_WORKER)
+_SEGMENTS = Table("_segments", _OF_WORKER)
+_STEP_BOUNDS = {
+    "_points": "min(step), max(step)",
+    "_segments": "min(first_step), max(next_step)",
+    "_superseded_points": "min(step), max(step)",
+}
 
 # The first and the last step that one attempt wrote, by the family and the name of the series.
 _StepRanges: TypeAlias = dict[tuple[PointsFamily, str], StepRange]
@@ -34,6 +40,7 @@ class SeriesRecords(RecordFamily[Points]):
 
     tables = (
         Table("_points", _OF_WORKER),
+        _SEGMENTS,
         _SUPERSEDED_POINTS,
         Table("_buckets", _OF_WORKER),
         Table("_series"),
@@ -45,7 +52,9 @@ class SeriesRecords(RecordFamily[Points]):
         if not records:
             return Change(Revision.NONE)
         append_points(connection, attempt, records)
-        last_steps = [max(points.list_job_steps()) for points in records if points.family == "scalar"]
+        all_steps = [points.list_job_steps() for points in records if points.family == "scalar"]
+        # Scalars that were logged together share one list of steps.
+        last_steps = [max(steps) for steps in {id(steps): steps for steps in all_steps}.values()]
         if has_moved_values and attempt.is_latest:
             lower_last_step(connection, attempt.worker)
             return Change(Revision.REPORTS, max(last_steps, default=-1), has_reset_last_step=True)
@@ -57,6 +66,7 @@ class SeriesRecords(RecordFamily[Points]):
         supersede_points(connection, attempt.worker, step)
 
     def renumber(self, connection: Connection, worker: int, first: int) -> None:
+        _SEGMENTS.renumber(connection, worker, first)
         _SUPERSEDED_POINTS.renumber(connection, worker, first)
         # An UPDATE would fire the trigger that copies a replaced point to `_superseded_points`.
         connection.execute(
@@ -82,10 +92,10 @@ class SeriesRecords(RecordFamily[Points]):
 def _read_step_ranges(connection: Connection, worker: int) -> dict[int, _StepRanges]:
     """Return where each attempt's points lie, so that reading one attempt does not scan all the others."""
     ranges_by_attempt: dict[int, _StepRanges] = defaultdict(dict)
-    for table in ("_points", "_superseded_points"):
+    for table, bounds in _STEP_BOUNDS.items():
         rows = connection.execute(
-            f"""SELECT attempt, family, name, min(step), max(step) FROM _series JOIN {table} ON series = id
-                WHERE worker = ? GROUP BY id, attempt""",
+            f"""SELECT attempt, family, name, {bounds} FROM _series s JOIN {table} ON series = s.id
+                WHERE worker = ? GROUP BY s.id, attempt""",
             (worker,),
         )
         for attempt, family, name, first, last in rows:

@@ -3,6 +3,7 @@
 Such a scalar is stored at its counts, like any other at its steps. A second series of the same name, in the
 family `JOB_STEP`, has the same counts, and its values are the job's steps. A scalar has its own counter
 exactly while that series has a point. So the format of the store is the same with and without such scalars.
+Neither series has segments.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from dashtrain.core.axes import MAX_LEAD_STEPS
 from dashtrain.core.records import Points, PointsFamily
 from dashtrain.store.connection import Connection
+from dashtrain.store.scalars import rollup
 from dashtrain.store.sessions.attempts import Attempt, set_last_step
 
 JOB_STEP: Final = cast(PointsFamily, "job_step")  # This family exists only inside a store.
@@ -83,11 +85,13 @@ def _collect_job_steps(
     if is_stored and not corrections:
         return job_steps, False
 
+    values = {"worker": attempt.worker, "name": records[0].name, "attempt": attempt.number}
+    rollup.unpack_segments(connection, f"_segments WHERE series = {_SERIES_ID.format('scalar')}", values)
     earlier = connection.execute(
         f"""SELECT p.step, CAST(coalesce(j.value, p.step) AS INTEGER) FROM _points p
             LEFT JOIN _points j ON j.series = {_SERIES_ID.format(JOB_STEP)} AND j.step = p.step
             WHERE p.series = {_SERIES_ID.format("scalar")} AND (j.step IS NULL OR p.attempt = :attempt)""",
-        {"worker": attempt.worker, "name": records[0].name, "attempt": attempt.number},
+        values,
     ).fetchall()
     job_steps = dict(earlier) | job_steps
     for correction in corrections:

@@ -89,23 +89,14 @@ class AxesReader(SeriesReader):
 
         All are NaN if it has no finite value.
         """
-        return self._read_latest("value", "AND abs(value) < 9e999", family, name, counts)
+        return self._open_series(family, name).read_latest_finite(counts)
 
     def read_times(self, name: str, counts: Integers) -> Floats:
         """Return the Unix time at which a scalar had reached each of these counts."""
         (epoch,) = self._query("SELECT epoch FROM _workers WHERE id = :worker").fetchone()
-        times: Floats = (epoch + self._read_latest("micros", "", "scalar", name, counts)) / 1e6
+        points = self._open_series("scalar", name)
+        times: Floats = (epoch + points.read_micros_at(points.find_latest_steps(counts))) / 1e6
         return times
-
-    def _read_latest(self, column: str, condition: str, family: str, name: str, counts: Integers) -> Floats:
-        points = f"SELECT {column} FROM _points WHERE series = :series {condition}"
-        rows = self._query(
-            f"""SELECT coalesce(({points} AND step <= j.value ORDER BY step DESC LIMIT 1),
-                                ({points} ORDER BY step LIMIT 1)) FROM json_each(:counts) j""",
-            series=self._find_series_id(family, name),
-            counts=str(counts.tolist()),
-        )
-        return np.array([value for (value,) in rows], np.float64)
 
     def _bound_counts(self, name: str, within: StepRange) -> StepRange:
         """Return a range that has all counts of these steps. The roll-ups spare a look at every point."""

@@ -2,24 +2,44 @@
 
 A bucket summarises `2**shift` steps. There are several levels of buckets, and each level is eight times
 coarser than the level below it. The buckets hold the points before the series' `rolled_to` step. The short
-tail from that step on is read point by point. The work is done in SQL, which runs without the GIL.
+tail from that step on is read point by point. Rows are summarised in SQL, because fetching them would
+release the GIL for each row. Segments are summarised by NumPy, and merged into the same buckets. The finest
+level leaves them out, because a chart reads a segment about as fast as it would read its buckets.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
 
 from dashtrain.store.bulk import execute_rows
 from dashtrain.store.connection import Connection
+from dashtrain.store.scalars import curves, segments
 
 LEVELS = 6
 LEVEL_SHIFT = 3
+SEGMENTS_LEVEL = 1  # The lowest level that includes the points of segments.
 _FINEST_BUCKET_POINTS_SHIFT = 5  # The finest buckets hold about 32 points, however far apart the steps are.
 _MAX_TAIL_POINTS = 1024
 
 _IS_FINITE = "abs(p.value) < 9e999"  # SQLite reads that number as infinity, and stores NaN as NULL.
 
+# `:jobs` is a list of `_Job` as JSON. The LIMIT makes SQLite take each job apart only once.
+_WITH_JOBS = """WITH jobs (series, shift, first, last) AS (
+    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]'),
+        json_extract(value, '$[3]') FROM json_each(:jobs) LIMIT -1)"""
+
+_DELETE_BUCKETS = f"""
+{_WITH_JOBS}
+DELETE FROM _buckets WHERE (series, shift, bucket) IN (
+    SELECT series, shift, bucket FROM jobs CROSS JOIN _buckets USING (series, shift)
+    WHERE bucket BETWEEN first >> shift AND last >> shift)
+"""
+
 # The next two statements rebuild buckets: the finest ones from points, and the others from the level below.
 _FROM_POINTS = f"""
-WITH jobs (series, shift, first, last) AS ({{rows}})
+{_WITH_JOBS}
 INSERT OR REPLACE INTO _buckets
 SELECT series, shift, bucket, finite, total,
     low, (SELECT step FROM _points WHERE series = g.series AND step >= g.start AND value = g.low LIMIT 1),
@@ -37,7 +57,7 @@ FROM (
 _CHILD = f"FROM _buckets WHERE series = g.series AND shift = g.shift - {LEVEL_SHIFT} AND bucket >= g.start"
 
 _FROM_BUCKETS = f"""
-WITH jobs (series, shift, first, last) AS ({{rows}})
+{_WITH_JOBS}
 INSERT OR REPLACE INTO _buckets
 SELECT series, shift, parent, finite, total,
     low, (SELECT low_step {_CHILD} AND low = g.low LIMIT 1),
@@ -48,9 +68,29 @@ FROM (
         sum(finite) AS finite, total(total) AS total, min(low) AS low, max(high) AS high,
         sum(nonfinite) AS nonfinite, min(nonfinite_step) AS nonfinite_step
     FROM jobs j CROSS JOIN _buckets b
-        ON b.series = j.series AND b.shift = j.shift - {LEVEL_SHIFT} AND b.bucket BETWEEN j.first AND j.last
+        ON b.series = j.series AND b.shift = j.shift - {LEVEL_SHIFT}
+        AND b.bucket BETWEEN j.first >> (j.shift - {LEVEL_SHIFT}) AND j.last >> (j.shift - {LEVEL_SHIFT})
     GROUP BY j.series, parent) g
 """
+
+# Of two equal extremes, the earlier one is kept.
+_IS_LOWER = "low IS NULL OR (excluded.low, excluded.low_step) < (low, low_step)"
+_IS_HIGHER = "high IS NULL OR (-excluded.high, excluded.high_step) < (-high, high_step)"
+_MERGE_BUCKETS = f"""
+INSERT INTO _buckets (series, shift, bucket, nonfinite,
+    low, low_step, high, high_step, nonfinite_step, finite, total) {{rows}}
+ON CONFLICT (series, shift, bucket) DO UPDATE SET
+    finite = finite + excluded.finite, total = total + excluded.total,
+    low = CASE WHEN {_IS_LOWER} THEN excluded.low ELSE low END,
+    low_step = CASE WHEN {_IS_LOWER} THEN excluded.low_step ELSE low_step END,
+    high = CASE WHEN {_IS_HIGHER} THEN excluded.high ELSE high END,
+    high_step = CASE WHEN {_IS_HIGHER} THEN excluded.high_step ELSE high_step END,
+    nonfinite = nonfinite + excluded.nonfinite,
+    nonfinite_step = coalesce(
+        min(nonfinite_step, excluded.nonfinite_step), nonfinite_step, excluded.nonfinite_step)
+"""
+
+_Job: TypeAlias = tuple[int, int, int, int]  # A series, the shift of a level, a first step and a last step.
 
 
 class Series(NamedTuple):
@@ -78,14 +118,18 @@ def widen_to_buckets(first: int, last: int, shift: int) -> tuple[int, int]:
     return first // width * width, (last // width + 1) * width - 1
 
 
-def refresh(connection: Connection, written_steps: dict[Series, list[int]]) -> None:
-    """Rebuild the buckets in which steps were just written, and roll up the tails that have grown long."""
+def refresh(connection: Connection, rewritten_steps: dict[Series, list[int]]) -> None:
+    """Update the buckets of the series that were just written, and roll up the tails that have grown long.
+
+    `rewritten_steps` has, for each of these series, the written steps that lie before its tail.
+    """
+    long_tails = [series.id for series in rewritten_steps if series.unrolled >= _MAX_TAIL_POINTS]
+    step_ranges = _read_step_ranges(connection, long_tails) if long_tails else {}
     rebuilds = []
     new_states = []
-    for series, steps in written_steps.items():
-        rewritten = [step for step in steps if step < series.rolled_to] if series.rolled_to else []
-        if series.unrolled >= _MAX_TAIL_POINTS:
-            first, last = _read_step_range(connection, series.id)
+    for series, rewritten in rewritten_steps.items():
+        if series.id in step_ranges:
+            first, last = step_ranges[series.id]
             shift = series.shift
             if shift is None:
                 steps_per_point = max(1, (last - first) // series.unrolled)
@@ -94,15 +138,20 @@ def refresh(connection: Connection, written_steps: dict[Series, list[int]]) -> N
             rolled_to = max(last, series.rolled_to)
             start = min(rewritten, default=series.rolled_to)
             rebuilds.append(_Rebuild(series.id, shift, start, rolled_to - 1, rolled_to))
-            new_states.append((shift, rolled_to, series.id))
+            new_states.append((series.id, shift, rolled_to))
         elif rewritten and series.shift is not None:
             rebuilds.append(
                 _Rebuild(series.id, series.shift, min(rewritten), max(rewritten), series.rolled_to)
             )
-    if new_states:
-        connection.executemany(
-            "UPDATE _series SET shift = ?, rolled_to = ?, unrolled = 0 WHERE id = ?", new_states
-        )
+    execute_rows(
+        connection,
+        """WITH states (series, new_shift, new_rolled_to) AS ({rows})
+           INSERT INTO _series SELECT id, worker, family, name, new_shift, new_rolled_to, 0
+           FROM states CROSS JOIN _series WHERE id = series
+           ON CONFLICT (id)
+           DO UPDATE SET shift = excluded.shift, rolled_to = excluded.rolled_to, unrolled = 0""",
+        new_states,
+    )
     _rebuild(connection, rebuilds)
 
 
@@ -121,25 +170,77 @@ def truncate(connection: Connection, series_ids: list[int], step: int) -> None:
     _rebuild(connection, rebuilds)
 
 
-def _read_step_range(connection: Connection, series: int) -> tuple[int, int]:
-    """Return the first and the last step of the series, or two zeros if it has no points in view."""
-    first, last = connection.execute(
-        """SELECT coalesce((SELECT min(step) FROM _points WHERE series = :id), 0),
-                  coalesce((SELECT max(step) FROM _points WHERE series = :id), 0)""",
-        {"id": series},
+def unpack_segments(connection: Connection, source: str, values: Mapping[str, object]) -> None:
+    """Replace the segments that `FROM source` selects with rows, and add those to the finest buckets."""
+    for ids in segments.find(connection, source, values):
+        (listing,) = connection.execute(
+            """SELECT json_group_array(json_array(series, shift, first, last, rolled_to)) FROM (
+                   SELECT series, shift, min(first_step) AS first, max(next_step) AS last, rolled_to
+                   FROM json_each(?) j CROSS JOIN _segments g ON g.id = j.value
+                   JOIN _series s ON s.id = series
+                   WHERE first_step < rolled_to AND shift IS NOT NULL GROUP BY series)""",
+            (str(ids),),
+        ).fetchone()
+        segments.unpack(connection, ids, "_points")
+        jobs = [_make_job(_Rebuild(*fields), level=0) for fields in msgspec.json.decode(listing)]
+        connection.execute(_FROM_POINTS, {"jobs": msgspec.json.encode(jobs).decode()})
+
+
+def _read_step_ranges(connection: Connection, series_ids: list[int]) -> dict[int, list[int]]:
+    """Return the first and the last step of each series' rows, or two zeros if it has none in view."""
+    (listing,) = connection.execute(
+        """SELECT json_group_array(json_array(
+               coalesce((SELECT min(step) FROM _points WHERE series = j.value), 0),
+               coalesce((SELECT max(step) FROM _points WHERE series = j.value), 0))) FROM json_each(?) j""",
+        (str(series_ids),),
     ).fetchone()
-    return first, last
+    return dict(zip(series_ids, msgspec.json.decode(listing), strict=True))
+
+
+def _make_job(rebuild: _Rebuild, level: int) -> _Job:
+    shift = rebuild.finest_shift + level * LEVEL_SHIFT
+    first, last = widen_to_buckets(rebuild.first, rebuild.last, shift)
+    return rebuild.series, shift, first, min(last, rebuild.rolled_to - 1)
 
 
 def _rebuild(connection: Connection, rebuilds: list[_Rebuild]) -> None:
+    if not rebuilds:
+        return
     for level in range(LEVELS):
-        rows = []
-        for rebuild in rebuilds:
-            shift = rebuild.finest_shift + level * LEVEL_SHIFT
-            first, last = widen_to_buckets(rebuild.first, rebuild.last, shift)
-            if level == 0:
-                rows.append((rebuild.series, shift, first, min(last, rebuild.rolled_to - 1)))
-            else:
-                child_shift = shift - LEVEL_SHIFT
-                rows.append((rebuild.series, shift, first >> child_shift, last >> child_shift))
-        execute_rows(connection, _FROM_POINTS if level == 0 else _FROM_BUCKETS, rows)
+        jobs = [_make_job(rebuild, level) for rebuild in rebuilds]
+        values = {"jobs": msgspec.json.encode(jobs).decode()}
+        if level == SEGMENTS_LEVEL:  # A bucket that has no rows would not be replaced.
+            connection.execute(_DELETE_BUCKETS, values)
+        connection.execute(_FROM_POINTS if level == 0 else _FROM_BUCKETS, values)
+        if level == SEGMENTS_LEVEL:
+            _merge_segments(connection, jobs, values)
+
+
+def _merge_segments(connection: Connection, jobs: list[_Job], values: dict[str, str]) -> None:
+    """Add the points of segments to the buckets that were just made from rows."""
+    overlapping = segments.select_overlapping("j.series", "j.first", "j.last")
+    source = f"({_WITH_JOBS} SELECT * FROM jobs) j CROSS JOIN _segments WHERE {overlapping}"
+    for ids in segments.find(connection, source, values):
+        execute_rows(connection, _MERGE_BUCKETS, _summarise(segments.read_group(connection, ids), jobs))
+
+
+def _summarise(points: segments.PackedPoints, jobs: list[_Job]) -> list[list[float]]:
+    """Return the rows for `_MERGE_BUCKETS`, in which NaN stands for NULL."""
+    job_table = np.array(sorted(jobs))
+    series, shifts, firsts, lasts = job_table[job_table[:, 0].searchsorted(points.series)].T
+    buckets = points.steps >> shifts.repeat(points.counts)
+    # Each segment is divided where a bucket ends, and where its job's range ends.
+    ends = points.counts.cumsum()
+    is_beyond = points.steps > lasts.repeat(points.counts)
+    is_start = np.append(True, (buckets[1:] != buckets[:-1]) | (is_beyond[1:] != is_beyond[:-1]))
+    is_start[ends[:-1][series[1:] != series[:-1]]] = True
+    starts = np.flatnonzero(is_start)
+    summaries = curves.summarise_points(points.steps, points.values, starts)
+    segment = ends.searchsorted(starts, "right")
+    nonfinite_counts = np.diff(starts, append=len(buckets)) - summaries[:, curves.FINITE_COUNT]
+    # A float64 holds these integers exactly, and SQLite's columns turn them back into integers.
+    keys = (series[segment], shifts[segment], buckets[starts])
+    rows = np.column_stack([*keys, nonfinite_counts, summaries[:, 1:]])
+    is_inside = (points.steps[starts] >= firsts[segment]) & ~is_beyond[starts]
+    inside_rows: list[list[float]] = rows[is_inside].tolist()
+    return inside_rows

@@ -99,10 +99,11 @@ def read_metric(connection: Connection, sessions: Sequence[int], name: str) -> d
     """
     top_buckets = f"FROM _buckets WHERE series = n.id AND shift = n.shift + {_TOP_LEVEL_SHIFT}"
     tail = "FROM _points WHERE series = n.id AND step >= n.rolled_to AND abs(value) < 9e999"
+    packed_tail = "FROM _segments WHERE series = n.id AND next_step > n.rolled_to"
     rows = connection.execute(
         f"""SELECT j.value, (SELECT value FROM _points WHERE series = n.id ORDER BY step DESC),
-                (SELECT min(low) {top_buckets}), (SELECT min(value) {tail}),
-                (SELECT max(high) {top_buckets}), (SELECT max(value) {tail})
+                (SELECT min(low) {top_buckets}), (SELECT min(value) {tail}), (SELECT min(low) {packed_tail}),
+                (SELECT max(high) {top_buckets}), (SELECT max(value) {tail}), (SELECT max(high) {packed_tail})
             FROM json_each(:sessions) j CROSS JOIN _series n ON n.id = (
                 SELECT own.id FROM _workers w JOIN _series own ON own.worker = w.id
                 WHERE w.session = j.value AND own.family = 'scalar' AND own.name = :name
