@@ -1,10 +1,8 @@
 """The commands that serve the dashboard: `dashtrain serve` and `demo`."""
 
-import ctypes
 import gc
 import logging
 import os
-import platform
 import signal
 import sys
 import tempfile
@@ -21,13 +19,13 @@ import click
 
 from dashtrain.cli.options import with_settings
 from dashtrain.errors import DashtrainError
+from dashtrain.server.heap import use_single_heap
 from dashtrain.settings import Settings, store_path
 from dashtrain.store.catalog import Catalog
 
 if TYPE_CHECKING:
     from dashtrain.dashboard.serving import Server
 
-_M_ARENA_MAX = -8  # This is a parameter of `mallopt`, from glibc's malloc.h.
 _MIN_TYPO_SIMILARITY = 0.8
 _INTERRUPT_POLL_SECONDS = 0.5
 
@@ -40,7 +38,7 @@ def serve(stores: tuple[str, ...], **settings: Any) -> None:
 
     The default STORE is DASHTRAIN_STORE, or else ./dashtrain.db.
     """
-    _use_single_heap()
+    use_single_heap()
     if stores:
         _warn_of_mistyped_command(stores[0])
         paths = [store_path(store) for store in stores]
@@ -158,17 +156,6 @@ def _warn_of_mistyped_command(store: str) -> None:
     commands = getattr(click.get_current_context().find_root().command, "commands", [])
     if matches := get_close_matches(store, commands, n=1, cutoff=_MIN_TYPO_SIMILARITY):
         click.echo(f"Warning: {store} is taken for a store. Did you mean `dashtrain {matches[0]}`?", err=True)
-
-
-def _use_single_heap() -> None:
-    """Make all threads share one heap.
-
-    By default, glibc gives every thread its own heap. The heaps of all the server's threads would then grow
-    to the size of the largest request.
-    """
-    library, _ = platform.libc_ver()
-    if library == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def create_server(stores: Sequence[Path], settings: Settings, *, echo_to_errors: bool = False) -> "Server":

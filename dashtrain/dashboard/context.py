@@ -12,7 +12,7 @@ import msgspec
 
 from dashtrain.core.findings import Finding
 from dashtrain.core.loss_names import likely_loss
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import VIEW_IDLE_SECONDS, LruCache
 from dashtrain.dashboard.i18n import _
 from dashtrain.dashboard.shell.polling import encode_json, viewer_key
 from dashtrain.dashboard.view import View
@@ -48,7 +48,9 @@ class Context:
     settings: Settings
     path: Callable[[str], str]  # This function puts the app's URL prefix before a route.
     findings_cache: FindingsCache
-    render_cache: LruCache[_Rendered] = field(default_factory=lambda: LruCache(_RENDER_CACHE_BYTES))
+    render_cache: LruCache[_Rendered] = field(
+        default_factory=lambda: LruCache(_RENDER_CACHE_BYTES, VIEW_IDLE_SECONDS)
+    )
 
     def store_for_jobs(self) -> str | None:
         """Return what a job should pass as `store`.

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +13,11 @@ from waitress import wasyncore
 from waitress.server import create_server
 from waitress.task import ThreadedTaskDispatcher
 
+from dashtrain.core.lru_cache import drop_idle_entries
 from dashtrain.dashboard.app import Dashboard
 from dashtrain.errors import DashtrainError
 from dashtrain.server.auth.gate import MAX_BODY_BYTES
+from dashtrain.server.heap import release_free_memory
 from dashtrain.server.intake import MAX_GROUP_BATCHES
 from dashtrain.server.socket_loop import SocketLoop
 from dashtrain.settings import Settings
@@ -26,6 +29,7 @@ _RECEIVE_BYTES = 2**17  # Most batches then arrive with one read.
 # Windows has only `select`, which takes at most 512 sockets.
 MAX_CONNECTIONS = 2000 if os.name == "posix" else 500
 _SPARE_OPEN_FILES = 500  # The process needs these for stores and other files, beside its connections.
+_TIDYING_PERIOD_SECONDS = 30
 
 
 class _ThreadPools:
@@ -68,6 +72,7 @@ class Server:
         self.url = f"http://{host}:{listener.getsockname()[1]}{settings.url_prefix}"
         self._app = app
         self._is_stopping = False
+        self._tidied_at = time.monotonic()
         # This lock keeps `stop` from writing to the wake-up pipe while `run` closes that pipe.
         self._lock = threading.Lock()
         # A first visit requests a dozen scripts at once. Some of them must wait, which needs no warning.
@@ -92,6 +97,7 @@ class Server:
             with suppress(KeyboardInterrupt, SystemExit):
                 while not self._is_stopping:
                     loop.run_once()
+                    self._tidy_up_if_due()
         finally:
             loop.close()
             self._pools.shut_down()
@@ -112,6 +118,14 @@ class Server:
             if not self._is_stopping:
                 self._is_stopping = True
                 self._server.pull_trigger()
+
+    def _tidy_up_if_due(self) -> None:
+        """Free what was cached for viewers and jobs that have gone."""
+        if time.monotonic() - self._tidied_at >= _TIDYING_PERIOD_SECONDS:
+            self._tidied_at = time.monotonic()
+            drop_idle_entries()
+            self._app._catalog.free_unused_index()
+            release_free_memory()
 
 
 def _allow_open_files(count: int) -> None:

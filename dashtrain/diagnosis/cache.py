@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from dashtrain.core.findings import Finding
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import JOB_IDLE_SECONDS, LruCache
 from dashtrain.diagnosis.causes import arrange, merge_by_severity
 from dashtrain.diagnosis.choices import (
     Choices,
@@ -66,8 +66,8 @@ class FindingsCache:
         self._choices = choices
         self._may_lag = may_lag
         self._failure_log = FailureLog()
-        self._engines: LruCache[_SharedEngine] = LruCache(_MAX_KEPT_ENGINES)
-        self._team_results: LruCache[_TeamResult] = LruCache(_MAX_KEPT_ENGINES)
+        self._engines: LruCache[_SharedEngine] = LruCache(_MAX_KEPT_ENGINES, JOB_IDLE_SECONDS)
+        self._team_results: LruCache[_TeamResult] = LruCache(_MAX_KEPT_ENGINES, JOB_IDLE_SECONDS)
 
     def of_session(self, session: SessionData) -> list[Finding]:
         """Return the findings of all workers. Raise `ArgumentError` if a choice names an unknown rule."""

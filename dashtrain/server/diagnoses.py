@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from dashtrain.core.findings import Finding
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import JOB_IDLE_SECONDS, LruCache
 from dashtrain.core.records import Batch, Spans
 from dashtrain.diagnosis.failures import FailureLog
 from dashtrain.diagnosis.live import MAX_HANDOVERS, Handovers, LiveDiagnosis
@@ -30,7 +30,7 @@ class JobDiagnoses:
     """Keeps the running diagnosis of each job. Only the thread that has the store's writer may use it."""
 
     def __init__(self) -> None:
-        self._diagnoses: LruCache[LiveDiagnosis] = LruCache(_MAX_DIAGNOSED_JOBS)
+        self._diagnoses: LruCache[LiveDiagnosis] = LruCache(_MAX_DIAGNOSED_JOBS, JOB_IDLE_SECONDS)
         self._handovers: Handovers = LruCache(MAX_HANDOVERS)
         self._failure_log = FailureLog()
 

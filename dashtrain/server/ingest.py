@@ -76,7 +76,7 @@ class Ingest:
         """
         with self.turn() as writer:
             outcomes = self._commit(writer, batches, max_media_bytes)
-            with heavy_work_lock() as work:
+            with heavy_work_lock(goes_next=True) as work:
                 for batch, outcome in work.in_slices(zip(batches, outcomes, strict=True)):
                     if isinstance(outcome, Receipt) and not (outcome.is_out_of_step or batch.is_unordered):
                         self._add_advice(writer, batch, outcome)
@@ -98,7 +98,7 @@ class Ingest:
         try:
             connection = writer.open()
             # The commit comes after the lock is released, so pages are drawn while the disk is busy.
-            with writer.appending() as append, heavy_work_lock() as work:
+            with writer.appending() as append, heavy_work_lock(goes_next=True) as work:
                 return [
                     self._append(writer, connection, append, batch, max_media_bytes)
                     for batch in work.in_slices(batches)

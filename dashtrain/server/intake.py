@@ -59,7 +59,7 @@ class Intake:
             self._store_group()
 
     def _store_group(self) -> None:
-        with heavy_work_lock():
+        with heavy_work_lock(goes_next=True):
             group = self._unpack_group()
         if not group:
             return

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from dashtrain.core.lru_cache import VIEW_IDLE_SECONDS
 from dashtrain.core.names import escape_for_sqlite, natural_key
 from dashtrain.core.records import Labels
 from dashtrain.errors import NotFound, StoreError, StoreMissing
@@ -109,7 +110,7 @@ class Catalog:
         self._lock = threading.Lock()
         self._checked_inodes: dict[Path, int] = {}
         self._glances: dict[Path, Glances] = {}
-        self._row_cache = RowCache(CACHE_BYTES)
+        self._row_cache = RowCache(CACHE_BYTES, VIEW_IDLE_SECONDS)
         self._worker_indices: dict[str, dict[str, int]] = {}  # The keys are session ids, then worker names.
         self._index_lock = threading.Lock()
         self._index = SessionIndex({}, self._open_store)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import JOB_IDLE_SECONDS, LruCache
 from dashtrain.core.records import Batch, Origin
 from dashtrain.errors import BatchRefused, TooLarge
 from dashtrain.store.connection import Connection
@@ -25,7 +25,7 @@ class Quotas:
     """Counts the names in each session. Only the one thread that writes to the store may use it."""
 
     def __init__(self) -> None:
-        self._names_by_session: LruCache[NamesByQuota] = LruCache(_MAX_CACHED_NAMES)
+        self._names_by_session: LruCache[NamesByQuota] = LruCache(_MAX_CACHED_NAMES, JOB_IDLE_SECONDS)
 
     def admit(self, connection: Connection, batch: Batch) -> None:
         """Count the batch's new names towards its session's quotas.

@@ -4,13 +4,16 @@ import itertools
 import os
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 import dashtrain
+from dashtrain.core import lru_cache
 from dashtrain.core.lru_cache import LruCache
 from dashtrain.core.records import Batch, Origin, Points
 from dashtrain.dashboard import context
+from dashtrain.dashboard.metrics.reading import PlotReader
 from dashtrain.store import catalog
 from dashtrain.store.tensors import histories
 from dashtrain.store.writer import StoreWriter
@@ -29,6 +32,7 @@ def fetched(monkeypatch):
         return unpack_cells(*arguments)
 
     monkeypatch.setattr(histories, "unpack_cells", count_and_unpack)
+    monkeypatch.setattr(histories, "MIN_CACHED_TABLE_CELLS", 0)
     return calls
 
 
@@ -52,6 +56,7 @@ def test_a_new_loss_reads_no_report_and_a_new_report_only_itself(view, fetched):
 def test_an_open_page_equals_a_fresh_one_after_rewrites_and_a_resume(page, view, store, monkeypatch):
     # On a busy machine, a poll would otherwise read only a part of the history.
     monkeypatch.setattr("dashtrain.diagnosis.cache.SLICE_SECONDS", 600)
+    monkeypatch.setattr(histories, "MIN_CACHED_TABLE_CELLS", 0)
     viewer = view(page)
     for start, end, scale in ((0, 400, 1), (380, 400, 1e3), (395, 415, 1e-3)):
         with dashtrain.init(id="s", start_step=start) as session:
@@ -120,6 +125,45 @@ def test_beside_a_writer_an_idle_poll_opens_no_store_and_misses_no_change(page, 
             change()
             writer.checkpoint()
             assert [opens_store(), opens_store()] == [matters, False]
+
+
+def count_entries(cache):
+    return len(cache._entries)
+
+
+def test_the_caches_do_not_grow_while_a_small_model_is_watched(app, view, client, monkeypatch):
+    readers = []
+    read = PlotReader.read
+    monkeypatch.setattr(PlotReader, "read", lambda self, *how: readers.append(self) or read(self, *how))
+    sizes = []
+    with dashtrain.init(id="s") as session:
+        viewer = view("overview")
+        for step in range(3):
+            session.log(loss=1.0, step=step)
+            report_noise(session, step)
+            session.flush()
+            assert "ratios" in viewer.poll()
+            assert client.get("/_metrics/charts", query_string={"chart": '{"names": ["loss"]}'}).json[
+                "figures"
+            ]
+            sizes.append((count_entries(app._catalog._row_cache), count_entries(readers[0]._plots)))
+    assert sizes == [(0, 1)] * 3
+
+
+def test_a_cache_drops_what_nobody_uses_even_if_nothing_is_added(monkeypatch):
+    now = 0
+    monkeypatch.setattr(lru_cache, "time", SimpleNamespace(monotonic=lambda: now))
+    expiring, lasting = LruCache(2, idle_seconds=10), LruCache(2)
+    for key in "ab":
+        expiring.put(key, key)
+        lasting.put(key, key)
+    now = 6
+    expiring.get("a")
+    now = 12
+    lru_cache.drop_idle_entries()
+    assert (count_entries(expiring), count_entries(lasting)) == (1, 2)
+    expiring.put("c", "c")
+    assert [expiring.get(key) for key in "abc"] == ["a", None, "c"]
 
 
 def test_the_cache_forgets_what_was_used_longest_ago():

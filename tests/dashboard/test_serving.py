@@ -15,6 +15,7 @@ import requests
 from waitress.channel import HTTPChannel
 
 import dashtrain
+from dashtrain.core.lru_cache import LruCache
 from dashtrain.dashboard.app import create_app
 from dashtrain.dashboard.serving import BATCH_THREADS, THREADS, Server
 from dashtrain.server.auth.roles import needs
@@ -163,6 +164,15 @@ def test_a_page_is_answered_while_more_batches_wait_than_there_are_threads(servi
     for connection in connections:
         assert connection.getresponse().read() == b"true"
         connection.close()
+
+
+def test_a_server_frees_idle_caches_by_itself(serving, monkeypatch):
+    cache = LruCache(1, idle_seconds=600)
+    cache.put("key", "value")
+    cache._idle_seconds = 0
+    monkeypatch.setattr("dashtrain.dashboard.serving._TIDYING_PERIOD_SECONDS", 0)
+    assert requests.get(f"{serving.url}healthz", timeout=60).ok
+    eventually(lambda: not cache._entries)
 
 
 @pytest.mark.parametrize(

@@ -104,22 +104,25 @@ def test_a_batch_that_waits_too_long_is_turned_away_and_never_stored(store, dest
     assert list_sessions(store) == ["a", "b"]
 
 
-def test_long_work_lets_a_waiting_page_go_first(monkeypatch):
+def test_batches_alternate_with_the_waiting_pages(monkeypatch):
     monkeypatch.setattr(work_lock, "SLICE_SECONDS", -1)
     monkeypatch.setattr(work_lock, "LOCK_TIMEOUT_SECONDS", 60)
     order = []
 
-    def draw_page():
+    def draw(page):
         with work_lock.heavy_work_lock():
-            order.append("page")
+            order.append(page)
+            eventually(lambda: work._has_come in work_lock._QUEUE)
 
-    with ThreadPoolExecutor() as pool, work_lock.heavy_work_lock() as work:
-        for number in work.in_slices(range(3)):
+    with ThreadPoolExecutor() as pool, work_lock.heavy_work_lock(goes_next=True) as work:
+        for number in work.in_slices(range(4)):
             if number == 0:
-                pool.submit(draw_page)
+                pool.submit(draw, "a")
                 eventually(lambda: len(work_lock._QUEUE) == 2)
+                pool.submit(draw, "b")
+                eventually(lambda: len(work_lock._QUEUE) == 3)
             order.append(number)
-    assert order == [0, "page", 1, 2]
+    assert order == [0, "a", 1, "b", 2, 3]
 
 
 def test_work_that_holds_the_lock_too_long_blocks_nobody(monkeypatch):

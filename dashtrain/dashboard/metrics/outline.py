@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from dashtrain.core.loss_names import is_held_out, is_loss, likely_loss
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import VIEW_IDLE_SECONDS, LruCache
 from dashtrain.core.names import natural_key
 from dashtrain.dashboard.i18n import _, ngettext
 from dashtrain.dashboard.metrics.selection import Selection, Source
@@ -67,7 +67,7 @@ class Outliner:
     """Describes selections, and remembers the names of each worker until it logs again."""
 
     def __init__(self) -> None:
-        self._names = LruCache[tuple[Hashable, list[str]]](_MAX_CACHED_NAMES)
+        self._names = LruCache[tuple[Hashable, list[str]]](_MAX_CACHED_NAMES, VIEW_IDLE_SECONDS)
 
     def describe(self, selection: Selection, known_names: str | None) -> dict[str, Any]:
         """Return the outline. It lacks the sections if `known_names` shows that the browser has them."""

@@ -1,12 +1,12 @@
 """Reads the curves of one chart, and remembers them until their sessions log again."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import VIEW_IDLE_SECONDS, LruCache
 from dashtrain.core.records import MAX_STEP, Floats
 from dashtrain.dashboard.components.axes import label_steps
 from dashtrain.dashboard.i18n import _
@@ -50,7 +50,7 @@ class PlotReader:
 
     def __init__(self, max_buckets: int) -> None:
         self._max_buckets = max_buckets
-        self._plots = LruCache[Plot](CACHE_BYTES)
+        self._plots = LruCache[tuple[Hashable, Plot]](CACHE_BYTES, VIEW_IDLE_SECONDS)
 
     def read(self, members: Sequence[Member], chart: Chart, options: Options) -> Reading:
         """Read a chart's metrics from all members, against one axis."""
@@ -87,11 +87,14 @@ class PlotReader:
         return Reading(axis, label_axis(axis, present, options), series, notes)
 
     def _read(self, source: Source, name: str, axis: Axis, buckets: int, options: Options) -> Plot:
-        key = (source.version, name, axis, buckets, options.x, options.steps, options.x_range, options.log_x)
-        plot = self._plots.get(key)
-        if plot is None:
-            plot = _read_plot(source, name, axis, buckets, options)
-            self._plots.put(key, plot, _BYTES_PER_PLOT + _BYTES_PER_POINT * len(plot.job_steps))
+        # The version is not in the key, so a new curve of a running job replaces the one before it.
+        worker = source.session.identity, source.data.worker.key
+        key = (worker, name, axis, buckets, options.x, options.steps, options.x_range, options.log_x)
+        cached = self._plots.get(key)
+        if cached and cached[0] == source.version:
+            return cached[1]
+        plot = _read_plot(source, name, axis, buckets, options)
+        self._plots.put(key, (source.version, plot), _BYTES_PER_PLOT + _BYTES_PER_POINT * len(plot.job_steps))
         return plot
 
 

@@ -7,7 +7,7 @@ import flask
 import msgspec
 from dash import Dash
 
-from dashtrain.core.lru_cache import LruCache
+from dashtrain.core.lru_cache import VIEW_IDLE_SECONDS, LruCache
 from dashtrain.dashboard.i18n import LANGUAGE_COOKIE, ZONE_COOKIE
 from dashtrain.dashboard.view import View
 from dashtrain.server.auth.roles import visitor
@@ -42,7 +42,7 @@ class IdlePolls:
 
     def __init__(self) -> None:
         self._stamp_readers: dict[str, Callable[[View], Hashable | None]] = {}  # By the callback's id.
-        self._answers = LruCache[_Answer](_MAX_REMEMBERED_VIEWS)
+        self._answers = LruCache[_Answer](_MAX_REMEMBERED_VIEWS, VIEW_IDLE_SECONDS)
 
     @staticmethod
     def of(app: Dash) -> "IdlePolls":

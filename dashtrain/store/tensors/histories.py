@@ -16,6 +16,8 @@ from dashtrain.store.tensors.layouts import Layouts, Projection, join_layouts
 
 _FEW_ROWS = 128  # This many rows are always cheap enough to read.
 _MAX_POINTS_PER_BUCKET = 3
+# A smaller table is read again in some microseconds. Caching it would only make a server grow with the run.
+MIN_CACHED_TABLE_CELLS = 4096
 CACHE_BYTES_PER_OBJECT = 300  # This estimates the memory of one cached row or name, without its cells.
 
 # A filter gets a tensor's name, layer and shape, and returns True to keep the tensor.
@@ -122,6 +124,8 @@ def assemble(
     target = _choose_layout((layouts.read(row.layout_id) for row in rows), columns, keep)
     steps = np.array([step for row in rows for step in row.steps], np.int64)
     cells = np.empty((len(steps), len(columns), len(target.names)))
+    if not rows or _count_cells(layouts.read(rows[-1].layout_id)) < MIN_CACHED_TABLE_CELLS:
+        cache = None
     previous_cells = None if cache is None else cache.get((query_key, target))
 
     project = Projection(target)
@@ -164,6 +168,10 @@ def reduce_history(history: History, buckets: int) -> History:
     steps.append(history.steps[-1:])
     cells.append(history.cells[-1:])
     return History(np.concatenate(steps), history.layout, np.concatenate(cells), reduced=True)
+
+
+def _count_cells(layout: Layout) -> int:
+    return len(layout.names) * len(layout.columns)
 
 
 def _choose_layout(layouts: Iterable[Layout], columns: Sequence[str], keep: TensorFilter | None) -> Layout:
