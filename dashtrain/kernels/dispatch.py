@@ -54,7 +54,7 @@ def summarize(tensor: Any, wanted: Wanted, launches: Launches | None = None) -> 
     if TRITON_DEVICE != "cpu" and (address := find_plain_address(tensor)):
         size = tensor.numel()
         if compiled := llvm_kernel.try_to_summarize(lambda: [(address, size)], size, wanted):
-            return lambda: compiled
+            return compiled
         plain = numpy_kernel.summarize_array(tensor.numpy(force=True).reshape(-1), wanted)
         return lambda: plain
     if isinstance(tensor, Sample):
@@ -129,7 +129,7 @@ def _summarize_on_host(
 
     can_compile = fits_float32 and not implicit_zeros
     if can_compile and (compiled := llvm_kernel.try_to_summarize(spans, math.prod(array.shape), wanted)):
-        return lambda: compiled
+        return compiled
     summary = numpy_kernel.summarize_array(array, wanted, implicit_zeros=implicit_zeros, convert=convert)
     return lambda: summary
 

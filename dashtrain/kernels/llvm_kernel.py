@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dashtrain.core.records import Bins
 from dashtrain.kernels import numpy_kernel
+from dashtrain.kernels.arrays import Later
 from dashtrain.kernels.loading import Backend
-from dashtrain.kernels.summary import NAN, Summary, Wanted, histogram_range, moments
+from dashtrain.kernels.summary import NAN, Summary, Wanted, histogram_of_constant, moments
 
 # The address of neighbouring float32 values, and their number.
 Span: TypeAlias = tuple[int, int]
@@ -19,6 +21,7 @@ _NUMPY_SECONDS_PER_TENSOR = 6e-5
 _NUMPY_SECONDS_PER_ELEMENT = 5e-9
 _MIN_WAIT_SECONDS = 0.005  # A tensor that NumPy measures in less time never waits for the loops.
 _PATIENCE = 5
+_HEADER_LENGTH = 8  # The numbers in a result that come before the histogram's counts.
 
 
 def _load() -> Any:
@@ -27,7 +30,7 @@ def _load() -> Any:
 
     loops = Loops()
     sample = np.sin(np.arange(5000, dtype=np.float32))
-    actual = summarize_spans(loops, lambda: [span_of(sample)], len(sample), Wanted())
+    actual = read_summary(loops.summarize(lambda: [span_of(sample)], Wanted().bins), len(sample), Wanted())
     expected = numpy_kernel.summarize_array(sample, Wanted())
     if not (
         actual.histogram
@@ -54,6 +57,8 @@ def get_loops(elements: int) -> Any:
     While they are loading, a large tensor waits for them. Waiting takes no CPU time, so it may last
     a few times as long as NumPy would need.
     """
+    if loops := LLVM.get():
+        return loops
     seconds = estimate_numpy_seconds(elements)
     return LLVM.get(seconds, _PATIENCE * seconds if seconds >= _MIN_WAIT_SECONDS else 0)
 
@@ -64,8 +69,10 @@ def span_of(block: Any) -> Span:
     return block.ctypes.data, block.size
 
 
-def try_to_summarize(spans: Callable[[], Iterable[Span]], count: int, wanted: Wanted) -> Summary | None:
-    """Summarize `count` values, or return None if NumPy must do that.
+def try_to_summarize(
+    spans: Callable[[], Iterable[Span]], count: int, wanted: Wanted
+) -> Later[Summary] | None:
+    """Measure `count` values now, or return None if NumPy must do that.
 
     `spans` is called once for each pass, and yields the values in the same parts each time.
     """
@@ -73,24 +80,23 @@ def try_to_summarize(spans: Callable[[], Iterable[Span]], count: int, wanted: Wa
     if loops is None:
         return None
     try:
-        return summarize_spans(loops, spans, count, wanted)
+        return partial(read_summary, loops.summarize(spans, wanted.bins), count, wanted)
     except Exception as error:
         LLVM.fail(error)
         return None
 
 
-def summarize_spans(loops: Any, spans: Callable[[], Iterable[Span]], count: int, wanted: Wanted) -> Summary:
-    state = loops.create_state()
-    block_facts = [loops.scan(*span, state) for span in spans()]
-    low, high, zeros, finite, total, squares, magnitudes, shift = state
+def read_summary(result: Any, count: int, wanted: Wanted) -> Summary:
+    """Turn what `Loops.summarize` has returned into a summary."""
+    low, high, zeros, finite, total, squares, magnitudes, shift = result[:_HEADER_LENGTH]
     finite = int(finite)
     if not finite:
         return Summary(count, nonfinite=count)
     histogram = None
-    if wanted.bins:
-        bounds = histogram_range(low, high, wanted.bins)
-        counts = loops.count_bins(zip(spans(), block_facts, strict=True), *bounds, wanted.bins)
-        histogram = Bins(*bounds, np.frombuffer(counts, np.int64))
+    if wanted.bins and low < high:  # Two float32 values are never so close that the range must be widened.
+        histogram = Bins(low, high, np.frombuffer(result[_HEADER_LENGTH:], np.int64))
+    elif wanted.bins:
+        histogram = histogram_of_constant(low, finite, wanted.bins)
     stats = NAN, NAN, NAN
     if wanted.moments:
         stats = moments(total, squares, magnitudes, count=finite, shift=shift, unit=1)

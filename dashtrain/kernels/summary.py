@@ -1,8 +1,11 @@
 """Defines the summary that every back end computes, and how two summaries are combined."""
 
+import bisect
 import math
 import sys
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dashtrain.core.records import Bins
 
@@ -19,7 +22,7 @@ class Wanted:
     moments: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # It never changes, but a frozen one would take three times as long to make.
 class Summary:
     """The statistics of one tensor.
 
@@ -91,6 +94,17 @@ def histogram_range(low: float, high: float, bins: int) -> tuple[float, float]:
         return low, high
     margin = max(0.5, magnitude * 1e-6)
     return max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)
+
+
+def histogram_of_constant(value: float, count: int, bins: int) -> Bins:
+    """Return the histogram of a tensor whose finite values are all the same."""
+    low, high = histogram_range(value, value, bins)
+    width = (high - low) / bins
+    # The value is in the middle, and so often on an edge. These edges round as those of `bin_edges` do.
+    index = bisect.bisect_right(range(1, bins), value, key=lambda edge: edge * width + low)
+    counts = np.zeros(bins, np.int64)
+    counts[index] = count
+    return Bins(low, high, counts)
 
 
 def moments(

@@ -5,13 +5,15 @@ torch share, so it runs on the device that holds the tensor.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dashtrain.kernels import dispatch, llvm_kernel
-from dashtrain.kernels.arrays import Later, in_memory_order, is_torch
+from dashtrain.kernels.arrays import Later, find_plain_address, in_memory_order, is_torch
 
 # A unit is saturated when this share of its outputs lies within the margin of an end of its range.
 SATURATED_SHARE = 0.9
@@ -43,31 +45,32 @@ class Units:
 
     def statistics(self) -> Later[dict[str, float]]:
         """Return a function that gives `batch_stdev`, `dead` and `saturated`."""
-        units = len(self.active)
-        examples = self.examples
-        is_bounded = self.at_limit is not None
+        describe = partial(_describe, self.examples, len(self.active), self.at_limit is not None)
+        if not is_torch(self.active):
+            return partial(describe, *self._count(np.count_nonzero))
+        import torch
+
+        from dashtrain.kernels.torch_kernel import copy_to_host
+
+        result = copy_to_host(torch.stack([number.double() for number in self._count(torch.sum)]))
+        return lambda: describe(*result())
+
+    def _count(self, count_true: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
+        """Return the spread, and the numbers of active and of saturated units."""
+        active = count_true(self.active)
         if self.at_limit is None:
-            saturated = self.active  # Only a placeholder on the right device. Its count is not used.
-        else:
-            saturated = self.at_limit >= SATURATED_SHARE * self.outputs
-        numbers = [self.spread, (~self.active).sum(), saturated.sum()]
-        result: Later[Any] = numbers.copy
-        if is_torch(self.active):
-            import torch
+            return self.spread, active, active  # The last is only a placeholder on the right device.
+        return self.spread, active, count_true(self.at_limit >= SATURATED_SHARE * self.outputs)
 
-            from dashtrain.kernels.torch_kernel import copy_to_host
 
-            result = copy_to_host(torch.stack([number.double() for number in numbers]))
-
-        def resolve() -> dict[str, float]:
-            spread, dead_count, saturated_count = map(float, result())
-            return {
-                "batch_stdev": spread / examples if examples else math.nan,
-                "dead": dead_count / units,
-                "saturated": saturated_count / units if is_bounded else math.nan,
-            }
-
-        return resolve
+def _describe(
+    examples: int, units: int, is_bounded: bool, spread: float, active: float, saturated: float
+) -> dict[str, float]:
+    return {
+        "batch_stdev": float(spread) / examples if examples else math.nan,
+        "dead": float(units - active) / units,
+        "saturated": float(saturated) / units if is_bounded else math.nan,
+    }
 
 
 def describe_units(
@@ -79,7 +82,9 @@ def describe_units(
     """
     xp: Any = np  # The array library, which is NumPy or torch.
     widen: Any = _widened
-    if is_torch(tensor):
+    if dispatch.TRITON_DEVICE != "cpu" and find_plain_address(tensor):
+        tensor = tensor.numpy(force=True)
+    elif is_torch(tensor):
         import torch
 
         from dashtrain.kernels import torch_kernel

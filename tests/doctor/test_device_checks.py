@@ -77,8 +77,8 @@ def test_wrong_counts_of_units_fail(monkeypatch):
 
 def test_a_wrong_fast_kernel_fails_its_own_check_only(monkeypatch):
     assert dispatch.fast_backend().wait()
-    original = dispatch.llvm_kernel.summarize_spans
-    monkeypatch.setattr(dispatch.llvm_kernel, "summarize_spans", lambda *a: replace(original(*a), zeros=1))
+    original = dispatch.llvm_kernel.read_summary
+    monkeypatch.setattr(dispatch.llvm_kernel, "read_summary", lambda *a: replace(original(*a), zeros=1))
     assert_result(check("kernels:check_fast_kernel", device="cpu"), "failed", "its zeros is 1")
     assert_result(check("kernels:check_plain_kernel", device="cpu"), "ok", "bfloat16")
 

@@ -21,9 +21,15 @@ def loops(request):
 
 def check(loops, values, bins=20, parts=1):
     spans = [llvm_kernel.span_of(part) for part in np.array_split(values, parts)]
-    summary = llvm_kernel.summarize_spans(loops, lambda: spans, values.size, Wanted(bins))
+    summary = llvm_kernel.read_summary(loops.summarize(lambda: spans, bins), values.size, Wanted(bins))
     assert_statistics(asdict(summary), values)
     assert_histogram(summary.histogram.edges, summary.histogram.counts, values)
+
+
+def test_a_constant_falls_on_its_own_side_of_the_middle_edge(loops):
+    for value in (0, 1, -0.1, 0.3, 1e-40, 7e5, -1e16, 3.4e38):
+        for bins in (1, 2, 7, 20, 30, 1000):
+            check(loops, np.full(3, value, np.float32), bins)
 
 
 def test_random_tensors_match_float64(loops):
@@ -62,7 +68,8 @@ def test_counts_carry_over_many_blocks(loops):
     values = np.zeros(2**21, np.float32)
     values[::2048] = 0.77
     values[-1] = 1
-    summary = llvm_kernel.summarize_spans(loops, lambda: [llvm_kernel.span_of(values)], values.size, Wanted())
+    result = loops.summarize(lambda: [llvm_kernel.span_of(values)], 20)
+    summary = llvm_kernel.read_summary(result, values.size, Wanted())
     assert summary.histogram.counts.tolist() == np.histogram(values, 20)[0].tolist()
 
 

@@ -30,7 +30,7 @@ from dashtrain.kernels.llvm_loops.language import (
     minimum,
     where,
 )
-from dashtrain.kernels.llvm_loops.scanning import BLOCK, BLOCK_FACTS, CACHE_LINE
+from dashtrain.kernels.llvm_loops.scanning import BLOCK, BLOCK_FACTS, CACHE_LINE, START
 
 WORD_BINS = 32  # One word counts this many bins. A block is read once for each word that it needs.
 PLANES = 32
@@ -51,27 +51,26 @@ class _Scaling(NamedTuple):
 
 def count_scratch(bins: int, lanes: int) -> int:
     """Return how many 32-bit numbers `count_bins` needs to work in."""
-    return BLOCK + (bins // WORD_BINS + 1) * PLANES * lanes
+    return CACHE_LINE + BLOCK + (bins // WORD_BINS + 1) * PLANES * lanes + bins + 1
 
 
 def count_bins(
-    code: Code,
-    values: Array,
-    count: Value,
-    low: Value,
-    high: Value,
-    bins: Value,
-    block_facts: Array,
-    counts: Array,
-    limits: Array,
-    scratch: Array,
+    code: Code, values: Array, count: Value, bins: Value, state: Array, block_facts: Array, scratch: Array
 ) -> None:
-    """Add the finite values to `counts`, which has equal bins from `low` to `high`.
+    """Add the finite values to the counts that follow the state of `scan`. Its extremes must differ.
 
-    `limits` is room for `bins + 1` numbers, and `scratch` holds `count_scratch` zeros.
+    The counts are 64-bit integers, for equal bins from the least to the greatest value.
     """
-    words = scratch
-    planes = scratch.starting_at(BLOCK)
+    counts = state.starting_at(len(START)).view(I64)
+    words = scratch.aligned()
+    planes = words.starting_at(BLOCK)
+    planes_size = (bins // WORD_BINS + 1) * (PLANES * code.lanes)
+    with code.loop(0, planes_size, code.lanes) as index:
+        planes.write(index, code.constant(0, I32, code.lanes))
+    limits = planes.starting_at(planes_size).view(F32)
+
+    low = state[0]
+    high = state[1]
     width = (high - low) / bins.to(F64)
     _find_limits(code, low, width, bins, limits)
     scaling = _choose_scaling(code, low, high, width)

@@ -1,7 +1,6 @@
 """Compiles the loops for this processor, and makes them callable from Python."""
 
 import ctypes
-import math
 from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,21 +10,18 @@ from llvmlite import binding, ir
 from dashtrain.kernels.llvm_loops import binning, scanning, units
 from dashtrain.kernels.llvm_loops.language import F32, F64, I32, I64, Array, Code, Value
 
-_F32S, _F64S, _I32S, _I64S = (number_type.as_pointer() for number_type in (F32, F64, I32, I64))
+_F32S, _F64S, _I32S = (number_type.as_pointer() for number_type in (F32, F64, I32))
 _SIGNATURES: dict[Callable[..., None], tuple[Any, ...]] = {
     scanning.scan: (_F32S, I64, _F64S, _F64S),
-    binning.count_bins: (_F32S, I64, F64, F64, I64, _F64S, _I64S, _F32S, _I32S),
-    units.scan_units: (_F32S, I64, I64, I64, I64, I64, F64, F64, _F64S, _F64S),
+    binning.count_bins: (_F32S, I64, I64, _F64S, _F64S, _I32S),
+    units.scan_units: (_F32S, I64, I64, I64, I64, I64, F64, F64, _F64S, _I32S),
 }
 _C_TYPES = {I64: ctypes.c_int64, F64: ctypes.c_double}
 
 # Python's own arrays are used, because making one and finding its address is far quicker than with NumPy.
-_INITIAL_STATE = array("d", [math.inf, -math.inf, 0, 0, 0, 0, 0, math.nan])
-_F32_ZERO = array("f", [0])
+_START = array("d", scanning.START)
 _F64_ZERO = array("d", [0])
 _I32_ZERO = array("i", [0])
-_I64_ZERO = array("q", [0])
-_LINE_BYTES = 64
 
 
 def write_module(lanes: int) -> Any:
@@ -70,27 +66,26 @@ class Loops:
         self._count_bins = self._find(binning.count_bins)
         self._scan_units = self._find(units.scan_units)
 
-    def create_state(self) -> "array[float]":
-        """Return the state of `scanning.scan` before any value has been seen."""
-        return _INITIAL_STATE[:]
+    def summarize(self, spans: Callable[[], Iterable[tuple[int, int]]], bins: int) -> "array[float]":
+        """Make both passes. Return the state of `scanning.scan`, followed by the counts of the bins.
 
-    def scan(self, address: int, count: int, state: "array[float]") -> "array[float]":
-        """Add values to the state. Return the facts about their blocks, which `count_bins` needs."""
-        block_facts = _F64_ZERO * (scanning.BLOCK_FACTS * (count // scanning.BLOCK + 1))
-        self._scan(address, count, _address_of(state), _address_of(block_facts))
-        return block_facts
-
-    def count_bins(
-        self, parts: Iterable[tuple[tuple[int, int], "array[float]"]], low: float, high: float, bins: int
-    ) -> "array[int]":
-        """Return the counts of equal bins. A part has an address and a count, and their facts from `scan`."""
-        counts = _I64_ZERO * bins
-        limits = _F32_ZERO * (bins + 1)
-        for (address, count), block_facts in parts:
-            scratch = _I32_ZERO * (binning.count_scratch(bins, self.lanes) + _LINE_BYTES)
-            arrays = _address_of(block_facts), _address_of(counts), _address_of(limits), _aligned(scratch)
-            self._count_bins(address, count, low, high, bins, *arrays)
-        return counts
+        `spans` is called once for each pass, and yields addresses with their numbers of values. If all finite
+        values are equal, the counts stay zero.
+        """
+        state = _START + _F64_ZERO * bins
+        state_address = _address_of(state)
+        facts_by_span = []
+        for address, count in spans():
+            facts = _F64_ZERO * (scanning.BLOCK_FACTS * (count // scanning.BLOCK + 1))
+            self._scan(address, count, state_address, _address_of(facts))
+            facts_by_span.append(facts)
+        if bins and state[0] < state[1]:
+            scratch = _I32_ZERO * binning.count_scratch(bins, self.lanes)
+            for (address, count), facts in zip(spans(), facts_by_span, strict=True):
+                self._count_bins(
+                    address, count, bins, state_address, _address_of(facts), _address_of(scratch)
+                )
+        return state
 
     def scan_units(
         self,
@@ -102,8 +97,10 @@ class Loops:
     ) -> "array[float]":
         """Return the results of `units.scan_units`."""
         results = _F64_ZERO * (1 + 2 * unit_count)
-        tile_sums = _F64_ZERO * (units.TILE_SUMS * units.TILE + _LINE_BYTES)
-        self._scan_units(address, *shape, run, unit_count, *bounds, _address_of(results), _aligned(tile_sums))
+        scratch = _I32_ZERO * units.SCRATCH
+        self._scan_units(
+            address, *shape, run, unit_count, *bounds, _address_of(results), _address_of(scratch)
+        )
         return results
 
     def _find(self, loop: Callable[..., None]) -> Any:
@@ -115,8 +112,3 @@ class Loops:
 
 def _address_of(numbers: "array[Any]") -> int:
     return numbers.buffer_info()[0]
-
-
-def _aligned(numbers: "array[Any]") -> int:
-    """Return the first address in the array at which a cache line starts. Vectors are faster there."""
-    return (numbers.buffer_info()[0] + _LINE_BYTES - 1) & -_LINE_BYTES

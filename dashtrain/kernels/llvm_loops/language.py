@@ -17,6 +17,7 @@ I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 _BITS = {F32: 32, F64: 64, I16: 16, I32: 32, I64: 64, ir.IntType(1): 1}
+LINE_BYTES = 64
 
 Operand: TypeAlias = "Value | float"
 
@@ -145,6 +146,16 @@ class Array:
     def starting_at(self, index: Operand) -> "Array":
         offset = index.instruction if isinstance(index, Value) else I64(index)
         return Array(self._builder, self._builder.gep(self._pointer, [offset]))
+
+    def view(self, number_type: Any) -> "Array":
+        """Read the same memory as another type."""
+        return Array(self._builder, self._builder.bitcast(self._pointer, number_type.as_pointer()))
+
+    def aligned(self) -> "Array":
+        """Skip to where a cache line starts, since a vector that crosses two lines is slower."""
+        address = Value(self._builder, self._builder.ptrtoint(self._pointer, I64))
+        start = (address + (LINE_BYTES - 1)) & -LINE_BYTES
+        return Array(self._builder, self._builder.inttoptr(start.instruction, self._pointer.type))
 
     def read(self, index: Operand, lanes: int = 1) -> Value:
         """Return this many neighbouring numbers as one vector."""

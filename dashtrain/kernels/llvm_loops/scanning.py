@@ -7,6 +7,7 @@ from dashtrain.kernels.llvm_loops.language import (
     F32,
     F64,
     I32,
+    LINE_BYTES,
     Array,
     Code,
     Value,
@@ -19,8 +20,9 @@ from dashtrain.kernels.llvm_loops.language import (
 
 BLOCK = 2048  # The values of a block stay in the L1 cache, so reading them again costs little.
 BLOCK_FACTS = 3  # These are the least and the greatest finite value of a block, and its finite values' count.
-CACHE_LINE = 16  # In values.
+CACHE_LINE = LINE_BYTES // 4  # In values.
 PREFETCH_DISTANCE = 512  # In values.
+START = (math.inf, -math.inf, 0, 0, 0, 0, 0, math.nan)
 
 
 class _Totals(NamedTuple):
@@ -38,7 +40,7 @@ class _Totals(NamedTuple):
 def scan(code: Code, values: Array, count: Value, state: Array, block_facts: Array) -> None:
     """Add values to `state`, and write the facts about each block to `block_facts`.
 
-    The state holds the fields of `_Totals`, and then the shift. The shift starts as NaN, and becomes the
+    The state starts as `START`. It holds the fields of `_Totals`, and then the shift, which becomes the
     first finite value.
     """
     shift_index = len(_Totals._fields)
@@ -73,7 +75,7 @@ def scan(code: Code, values: Array, count: Value, state: Array, block_facts: Arr
 
 
 def _start_totals(code: Code, lanes: int) -> _Totals:
-    return _Totals(*(code.variable(start, F64, lanes) for start in (math.inf, -math.inf, 0, 0, 0, 0, 0)))
+    return _Totals(*(code.variable(start, F64, lanes) for start in START[:-1]))
 
 
 def _scan_quickly(code: Code, block: Array, shift: Value, totals: _Totals, done: Variable) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
+from operator import call
 from typing import Any
 
 import msgspec
@@ -153,7 +154,7 @@ class Draft:
             else:
                 summary = summarize(tensor, self._plans[kind].first_part, self._launches)
                 whole = tensor if whole is None else whole
-                entry = _Entry(layer, tuple(map(int, np.shape(whole))), [summary], describe_shard(whole))
+                entry = _Entry(layer, _shape_of(whole), [summary], describe_shard(whole))
                 if sample_of_parameter is not None:
                     entry.flags["sampled"] = 1
                     entry.sample_of_parameter = summarize(sample_of_parameter, _NO_HISTOGRAM, self._launches)
@@ -283,7 +284,7 @@ class Draft:
     def _read_summaries(self, kind: TableKind) -> dict[str, Summary]:
         """Return each tensor's summary over all micro-batches. A tensor that only probes saw has none."""
         summaries = {
-            name: reduce(Summary.pooled, (part() for part in entry.parts))
+            name: reduce(Summary.pooled, map(call, entry.parts))
             for name, entry in self._entries[kind].items()
             if entry.parts
         }
@@ -322,6 +323,10 @@ class Draft:
             histograms.append(histogram)
         has_histograms = plan.first_part.bins > 0 if plan else any(histograms)
         return _pack_table(kind, entries, rows, pack_histograms(histograms) if has_histograms else None)
+
+
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(map(int, tensor.shape if hasattr(tensor, "shape") else np.shape(tensor)))
 
 
 def _summary_row(plan: Plan, entry: _Entry, summary: Summary) -> Row:
@@ -369,10 +374,16 @@ def _pack_table(
     for row in rows:
         columns |= row
     layout = Layout(
-        tuple(map(escape_for_sqlite, entries)),
-        tuple(escape_for_sqlite(entry.layer) for entry in entries.values()),
-        tuple(entry.shape for entry in entries.values()),
+        _escape_all(tuple(entries)),
+        _escape_all(tuple([entry.layer for entry in entries.values()])),
+        tuple([entry.shape for entry in entries.values()]),
         tuple(columns),
     )
-    cells = np.array([[row.get(column, math.nan) for row in rows] for column in columns], np.float64)
+    missing = dict.fromkeys(columns, math.nan)
+    cells = np.array([list((missing | row).values()) for row in rows], np.float64).T
     return TensorTable(kind, layout, pack_cells(cells), histograms)
+
+
+def _escape_all(names: tuple[str, ...]) -> tuple[str, ...]:
+    joined = "".join(names)  # Names hardly ever need escaping, and one check of all is quicker.
+    return names if escape_for_sqlite(joined) == joined else tuple(map(escape_for_sqlite, names))

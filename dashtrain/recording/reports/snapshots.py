@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,7 +107,7 @@ class Snapshot:
             _, _, parameter = named
             with suppress(Unmeasurable):  # Measuring the parameter itself gives the warning.
                 values = self._read_values(parameter)
-                item_bytes = _wide_type(values).itemsize
+                item_bytes = _wide_type(values.dtype).itemsize
                 sources.append(_Source(named, tuple(values.shape), item_bytes, _is_on_host(values)))
                 del values  # The values may be a copy, and only one such copy is held at a time.
         return sources
@@ -119,8 +120,7 @@ class Snapshot:
             except Unmeasurable:  # The step has freed the parameter's memory.
                 continue
             if new.shape == old.shape:
-                with np.errstate(all="ignore"):
-                    old -= new.to(old.device) if is_torch(new) else new
+                _subtract(old, new)
                 sample = new if stride > 1 else None
                 draft.add("updates", name, layer, old, whole=parameter, sample_of_parameter=sample)
         self._arena.give_back(self._memory)
@@ -128,15 +128,24 @@ class Snapshot:
         self._memory = _NO_MEMORY
 
 
+def _subtract(old: Any, new: Any) -> None:
+    if is_torch(new):
+        old.sub_(new if new.is_cpu and old.is_cpu else new.to(old.device))
+    else:
+        with np.errstate(all="ignore"):
+            old -= new
+
+
 def _is_on_host(values: Any) -> bool:
     return not is_torch(values) or bool(values.is_cpu)
 
 
-def _wide_type(values: Any) -> np.dtype[Any]:
+@cache
+def _wide_type(dtype: Any) -> np.dtype[Any]:
     """Return the type of a copy. It is float32 or wider, since a narrower type would round a difference."""
-    if "complex" in str(values.dtype):
-        return np.dtype(np.complex128 if values.dtype.itemsize > 8 else np.complex64)
-    return np.dtype(np.float64 if values.dtype.itemsize > 4 else np.float32)
+    if "complex" in str(dtype):
+        return np.dtype(np.complex128 if dtype.itemsize > 8 else np.complex64)
+    return np.dtype(np.float64 if dtype.itemsize > 4 else np.float32)
 
 
 def _copy_widened(values: Any, host_memory: NDArray[np.uint8]) -> Any:
@@ -145,7 +154,7 @@ def _copy_widened(values: Any, host_memory: NDArray[np.uint8]) -> Any:
         import torch
 
         return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
-    copy: Any = np.ndarray(values.shape, _wide_type(values), host_memory)
+    copy: Any = np.ndarray(values.shape, _wide_type(values.dtype), host_memory)
     if is_torch(values):
         import torch
 

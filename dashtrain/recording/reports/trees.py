@@ -69,6 +69,7 @@ class TreeModel:
 
     def __init__(self) -> None:
         self._layers: dict[str, Shapes] = {}
+        self._layer_by_parameter: dict[str, str] = {}
         self._has_changed = False
 
     @staticmethod
@@ -106,9 +107,8 @@ class TreeModel:
                     draft.add(kind, name, layer, array, unit_axis=_unit_axis(array))
                     self._add_layer(layer)
                 else:
-                    layer = _layer_of_parameter(name)
+                    layer = self._layer_by_parameter.get(name) or self._add_parameter(name, array)
                     draft.add(kind, name, layer, array)
-                    self._add_parameter(layer, name, tuple(map(int, getattr(array, "shape", ()))))
         for name, rate in rates.items():
             draft.add_rate(name, _layer_of_parameter(name), rate)
 
@@ -116,11 +116,13 @@ class TreeModel:
         self._has_changed |= layer not in self._layers
         return self._layers.setdefault(escape_for_sqlite(layer), {})
 
-    def _add_parameter(self, layer: str, name: str, shape: tuple[int, ...]) -> None:
-        shapes = self._add_layer(layer)
-        if name not in shapes:
-            shapes[escape_for_sqlite(name)] = shape
-            self._has_changed = True
+    def _add_parameter(self, name: str, array: Any) -> str:
+        """Add a parameter that has not been seen before, and return its layer."""
+        layer = _layer_of_parameter(name)
+        self._add_layer(layer)[escape_for_sqlite(name)] = tuple(map(int, getattr(array, "shape", ())))
+        self._layer_by_parameter[name] = layer
+        self._has_changed = True
+        return layer
 
     def take_new_facts(self) -> list[Facts]:
         """Return the graph and the model's totals, if they have changed since the last call.
