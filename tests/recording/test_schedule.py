@@ -82,8 +82,8 @@ def test_a_few_slow_reports_at_the_start_do_not_decide_the_job():
 
 
 def test_what_reports_cost_the_writer_thread_counts_too():
-    alone = simulate(100_000, 0.1, 0.25, overhead=0.02)
-    with_writer = simulate(100_000, 0.1, 0.25, background=0.25, overhead=0.02)
+    alone = simulate(100_000, 0.1, 0.25, overhead=0.04)
+    with_writer = simulate(100_000, 0.1, 0.25, background=0.25, overhead=0.04)
     assert with_writer[-1] - with_writer[-2] == 2 * (alone[-1] - alone[-2])
 
 
