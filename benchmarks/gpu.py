@@ -5,9 +5,11 @@ With `cpu` as a third argument, a tiny model rehearses every measurement. Its fi
 
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -25,8 +27,7 @@ from dashtrain.kernels.dispatch import fast_backend
 JOB_SECONDS = 80  # At the usual size. The two plain jobs around it take a third as long each.
 SMALL_GPU_BYTES = 40 * 2**30  # A smaller device gets a quarter of the batch.
 NO_REPORTS = dashtrain.StatsConfig(every=10**6)
-FIRST_ORDINARY_STEP = 36  # Inspection looks at the first steps, and then at most at every 32nd.
-PROFILED_STEPS = 10
+FIRST_ORDINARY_STEP = 36  # Inspection looks at the first steps, and then at every 32nd at most.
 IDLE_TOLERANCE_MS = 0.1  # Even a busy device pauses for some microseconds between two kernels.
 
 
@@ -45,7 +46,7 @@ class Job:
             sizes = {}
             is_small = torch.cuda.get_device_properties(device).total_memory < SMALL_GPU_BYTES
             self.shape = (4 if is_small else 16, 1024)
-        self.repeats = 2 if self.is_rehearsal else 15
+        self.repeats = 2 if self.is_rehearsal else 13  # Twice this fits between two inspected steps.
         self.model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
         self.model.to(device).train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
@@ -53,9 +54,11 @@ class Job:
 
     @contextmanager
     def watched(self, store: Path, stats: dashtrain.StatsConfig | None = None) -> Iterator[dashtrain.Session]:
-        with dashtrain.watch(self.model, self.optimizer, store=store, stats=stats) as self._session:
-            yield self._session
-        self._session = None
+        try:
+            with dashtrain.watch(self.model, self.optimizer, store=store, stats=stats) as self._session:
+                yield self._session
+        finally:
+            self._session = None
 
     def train(self, steps: int = 1) -> None:
         batch_size, length = self.shape
@@ -142,7 +145,7 @@ def profile_steps(job: Job) -> tuple[float, float]:
     activity = ProfilerActivity.CPU if job.is_rehearsal else ProfilerActivity.CUDA
     job.wait()
     with profile(activities=[activity]) as profiler:
-        job.train(PROFILED_STEPS)
+        job.train(job.repeats)
         job.wait()
     intervals = [
         (event.time_range.start, event.time_range.end)
@@ -151,7 +154,7 @@ def profile_steps(job: Job) -> tuple[float, float]:
         if event.device_type.name == activity.name and not getattr(event, "is_user_annotation", False)
     ]
     assert intervals, "The profiler saw no kernel. It needs CUPTI, and the right to use it."
-    return sum_gaps(intervals) / 1e3 / PROFILED_STEPS, count_waits(job) / PROFILED_STEPS
+    return sum_gaps(intervals) / 1e3 / job.repeats, count_waits(job) / job.repeats
 
 
 def sum_gaps(intervals: Iterable[tuple[float, float]]) -> float:
@@ -170,7 +173,7 @@ def count_waits(job: Job) -> int:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         set_mode("warn")
-        job.train(PROFILED_STEPS)
+        job.train(job.repeats)
         set_mode("default")
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
@@ -206,10 +209,20 @@ def main() -> None:
     if not (backend and backend.wait()):
         sys.exit("The fast kernel does not load. `dashtrain doctor` says why.")
     job.train(3)
-    measure_report(job, max(1, round(scale)), folder)
-    measure_all_kinds(job, folder)
-    measure_whole_job(job, JOB_SECONDS * scale, folder)
-    measure_idling(job, folder)  # This comes last, because launches may stay slower after a profiler has run.
+    measurements = [
+        partial(measure_report, job, max(1, round(scale))),
+        partial(measure_all_kinds, job),
+        partial(measure_whole_job, job, JOB_SECONDS * scale),
+        partial(measure_idling, job),  # It is last, because a profiler may leave launches slower.
+    ]
+    has_failed = False
+    for measure in measurements:
+        try:
+            measure(folder)
+        except Exception:  # Time on a GPU is scarce, so the other measurements still run.
+            traceback.print_exc()
+            has_failed = True
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,9 @@ def compute_loss(model, device, dtype=None):
 @pytest.mark.parametrize("kernel", ["plain", "fast"])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_every_statistic_agrees_with_float64(device, kernel, dtype):
-    backend = fast_backend(torch.device(device))
-    assert backend.wait()
     model = make_cnn(device)
+    backend = fast_backend(model[0].weight.device)  # Unlike "cuda", this names the device's number.
+    assert backend.wait()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     reference = Recording(model)
     losses = {}
@@ -114,6 +114,7 @@ def test_each_step_has_its_gradient_norm_and_its_phases(device):
 @needs_cuda
 def test_an_ordinary_step_never_waits_for_cuda():
     model = mlp().cuda()
+    fast_backend(model[0].weight.device).wait()  # Its loader waits for the device, on its own thread.
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     session = dashtrain.watch(model, optimizer, stats=dashtrain.StatsConfig(every=1000))
     try:
