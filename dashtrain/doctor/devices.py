@@ -22,7 +22,7 @@ def check_torch(wanted: str | None) -> Result:
     from dashtrain.capture.arguments import OLDEST_TORCH
 
     version = f"torch {torch.__version__}"
-    if torch.__version__ < OLDEST_TORCH:
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         return Result("failed", f"{version} is too old.", f"Install torch {oldest} or later.")
     name = wanted or _choose_device(torch)

@@ -125,12 +125,14 @@ class _Child:
 
     def _describe_end(self) -> str:
         try:
-            status = int(self._process.wait(_EXIT_SECONDS))
+            status = self._process.wait(_EXIT_SECONDS)
         except psutil.TimeoutExpired:
+            status = None
+        if status is None:
             return "without an answer"
         if status < 0:
             return f"with the signal {-status} ({signal.strsignal(-status)})"
-        return f"with the status {status}"
+        return f"with the status {status:d}"
 
     def _read_trace(self, start: int) -> str:
         """Return the most telling lines of what the process has printed since the offset `start`."""
