@@ -6,6 +6,9 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -54,43 +57,49 @@ def seconds_until_usable(browser: Any, address: str) -> float:
     return time.perf_counter() - start
 
 
+@contextmanager
+def serving(*paths: Path) -> Iterator[tuple[str, int]]:
+    """Give the address and the process id of a new server."""
+    command = [sys.executable, "-m", "dashtrain", *map(str, paths), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield "/".join(server.stdout.readline().split()[-1].split("/")[:3]), server.pid
+        finally:
+            server.terminate()
+
+
 def main() -> None:
     scale, _ = arguments()
     if not (driver := shutil.which("chromedriver")):
         print("  Skipped: chromedriver is not on PATH.")
         return
     layers = round(1000 * scale)
-    others = {
-        "curve": stores.long_curve(round(1e6 * scale)),
-        "deep": stores.long_history(300, round(5000 * scale)),
-    }
-    others["session0"] = stores.many_sessions(round(2000 * scale))
+    model = stores.long_history(layers, 200)
     with chromium(driver) as browser:
-        for paths in ({"deep": stores.long_history(layers, 200)}, others):
-            command = [sys.executable, "-m", "dashtrain", *map(str, paths.values()), "--port", "0"]
-            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-                try:
-                    assert server.stdout
-                    origin = "/".join(server.stdout.readline().split()[-1].split("/")[:3])
-                    if paths is others:
-                        show(
-                            "server memory, with every long history in view",
-                            memory(browser, origin, server.pid),
-                            "MB",
-                        )
-                    else:
-                        pages(browser, origin, layers)
-                finally:
-                    server.terminate()
+        with serving(model) as (origin, _process):
+            pages(browser, origin, layers)
+        if "--only-pages" in sys.argv:  # At ten times the size, the other stores take 15 GB.
+            return
+        long_histories = [
+            stores.long_curve(round(1e6 * scale)),
+            stores.long_history(300, round(5000 * scale)),
+            stores.many_sessions(round(2000 * scale)),
+        ]
+        with serving(*long_histories) as (origin, process):
+            show("server memory, with every long history in view", memory(browser, origin, process), "MB")
 
 
 def pages(browser: Any, origin: str, layers: int) -> None:
     for page in ("overview", "model", "system"):
-        # The first load fills the browser's cache. A different address each time keeps the server's empty.
+        # The first load fills the browser's cache, and the server's cache of the values that it has read.
+        # A different address each time makes the server build the page again.
         times = [seconds_until_usable(browser, f"{origin}/train/{page}?n={number}") for number in range(4)]
         show(f"{page}, {layers:,} layers: usable after", statistics.median(times[1:]), "s")
         show("  of which until its data had arrived", browser.execute_script(_DATA_ARRIVED) / 1000, "s")
         show("  its largest answer", browser.execute_script(_LARGEST_ANSWER) / 1000, "kB")
+        if page == "model":  # The overview has filled the browser's cache by now.
+            show("  usable after, when the server reads that layer for the first time", times[0], "s")
 
 
 def memory(browser: Any, origin: str, process: int) -> float:

@@ -137,6 +137,8 @@ def test_the_dropdown_holds_few_layers_of_a_large_model_and_finds_all(browser, m
 
     browser.click("#layer-search")
     wait_for_options(*layers[18:22], note)
+    # The dropdown moves the focus to the selected option a moment after it opens.
+    eventually(lambda: browser.script("return document.activeElement.closest('.dash-dropdown-option')"))
     search("fc")  # The selected layer stays, and a whole name is found however many others contain it.
     wait_for_options(*layers[:4], "Block20.fc", "fc", note)
     search(" block29")
