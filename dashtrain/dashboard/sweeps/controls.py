@@ -73,9 +73,9 @@ def render_offers(selection: Selection) -> html.Div:
         attributes = {"aria-pressed": str(column in selection.columns).lower(), "title": column_label(column)}
         return sweep_button(label, style, "toggleColumn", {"column": column.id}, **attributes)
 
-    def render_metric(name: str) -> html.Div:
+    def render_metric(name: str) -> widgets.Element:
         buttons = [toggle(Column(kind, name), statistic_label(kind), "switch") for kind in columns.STATISTICS]
-        return html.Div([html.Span(name), *buttons], className="offer", role="group")
+        return widgets.element("Div", [html.Span(name), *buttons], className="offer", role="group")
 
     sections: list[Any] = []
     if not search:
@@ -84,7 +84,7 @@ def render_offers(selection: Selection) -> html.Div:
         sections += [html.H3(_("Metrics")), *map(render_metric, metrics)]
     if keys:
         buttons = [toggle(Column(CONFIG, key), key, "switch") for key in keys]
-        sections += [html.H3(_("Config")), html.Div(buttons, className="keys")]
+        sections += [html.H3(_("Config")), widgets.element("Div", buttons, className="keys")]
     notes = []
     if not sections:
         notes.append(_("Nothing matches."))

@@ -60,7 +60,7 @@ class Listing:
         headings = [self._render_heading(column, names[column_name(column)]) for column in shown]
         tick_all = self._render_tick(_("Tick all on this page"), [row.id for row in self._rows])
         edit_heading = html.Th(html.Span(_("Edit"), className="unseen"), scope="col")
-        head = html.Thead(html.Tr([html.Td(tick_all), *headings, edit_heading]))
+        head = element("Thead", element("Tr", [element("Td", tick_all), *headings, edit_heading]))
 
         lines: list[Any] = []
         cells_by_row = zip(*map(self._render_cells, shown), strict=True)
@@ -68,8 +68,8 @@ class Listing:
             tick = self._render_tick(_("Tick {name}").format(name=row.name), [row.id])
             edit = edit_button(self._selection.context, row, labels)
             lines.append(element("Tr", [_cell(tick), *cells, element("Td", edit)]))
-        table = html.Table([head, html.Tbody(lines)], className="listing")
-        return [html.Div(table, className="scrolls"), html.Footer(self._render_footer())]
+        table = element("Table", [head, element("Tbody", lines)], className="listing")
+        return [element("Div", table, className="scrolls"), html.Footer(self._render_footer())]
 
     def _list_columns(self) -> list[Column]:
         selection = self._selection

@@ -146,7 +146,8 @@ class SessionTable:
         def compute(unknown: Integers) -> Iterable[bool]:
             return map(bool, self.read_headlines(unknown))
 
-        return positions[self.index.cache(("has headline", self._muted_rules), positions, compute, bool)]
+        has_headline: Mask = self.index.cache(("has headline", self._muted_rules), positions, compute, bool)
+        return positions[has_headline]
 
     def find_word(self, word: str, positions: Integers) -> Mask:
         """Tell which sessions have a lower-case word in their search texts."""
@@ -280,11 +281,15 @@ class SessionTable:
         return [_NOT_LOGGED if result is None else (1.0, *result) for result in results]
 
     def _read_losses(self, positions: Integers) -> Floats:
+        """Return summaries without the extremes, because the column of the loss shows only its last value."""
+
         def compute(unknown: Integers) -> Floats:
             names = np.array(self.read_loss_names(unknown), object)
-            losses = np.empty((len(unknown), len(_NOT_LOGGED)))
+            losses = np.full((len(unknown), len(_NOT_LOGGED)), math.nan)
             for name in set(names.tolist()):
-                losses[names == name] = self._summarise(name, unknown[names == name])
+                read = partial(summaries.read_last_values, name=name)
+                values: list[float | None] = self.index.read(unknown[names == name], read, None)
+                losses[names == name, :2] = [(0, math.nan) if last is None else (1, last) for last in values]
             return losses
 
         return self.index.cache("loss", positions, compute, _SUMMARY)

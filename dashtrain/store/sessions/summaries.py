@@ -21,6 +21,12 @@ from dashtrain.store.sessions.read import SessionRow
 _KEYS_PER_STATEMENT = 500
 _TOP_LEVEL_SHIFT = (rollup.LEVELS - 1) * rollup.LEVEL_SHIFT
 _BY_RANK = "ORDER BY w.rank IS NULL, w.rank, w.id"
+# `n` is the scalar `:name` of the worker with the lowest rank that has it, in each session `j.value`.
+_SERIES_OF_SESSIONS = f"""json_each(:sessions) j CROSS JOIN _series n ON n.id = (
+    SELECT own.id FROM _workers w JOIN _series own ON own.worker = w.id
+    WHERE w.session = j.value AND own.family = 'scalar' AND own.name = :name
+    AND EXISTS (SELECT 1 FROM _points WHERE series = own.id) {_BY_RANK})"""
+_LAST_VALUE = "(SELECT value FROM _points WHERE series = n.id ORDER BY step DESC)"
 
 
 class MetricSummary(NamedTuple):
@@ -101,13 +107,10 @@ def read_metric(connection: Connection, sessions: Sequence[int], name: str) -> d
     tail = "FROM _points WHERE series = n.id AND step >= n.rolled_to AND abs(value) < 9e999"
     packed_tail = "FROM _segments WHERE series = n.id AND next_step > n.rolled_to"
     rows = connection.execute(
-        f"""SELECT j.value, (SELECT value FROM _points WHERE series = n.id ORDER BY step DESC),
+        f"""SELECT j.value, {_LAST_VALUE},
                 (SELECT min(low) {top_buckets}), (SELECT min(value) {tail}), (SELECT min(low) {packed_tail}),
                 (SELECT max(high) {top_buckets}), (SELECT max(value) {tail}), (SELECT max(high) {packed_tail})
-            FROM json_each(:sessions) j CROSS JOIN _series n ON n.id = (
-                SELECT own.id FROM _workers w JOIN _series own ON own.worker = w.id
-                WHERE w.session = j.value AND own.family = 'scalar' AND own.name = :name
-                AND EXISTS (SELECT 1 FROM _points WHERE series = own.id) {_BY_RANK})""",
+            FROM {_SERIES_OF_SESSIONS}""",
         {"sessions": json.dumps(sessions), "name": name},
     )
     summaries = {}
@@ -116,6 +119,13 @@ def read_metric(connection: Connection, sessions: Sequence[int], name: str) -> d
         # SQLite stores NaN as NULL.
         summaries[session] = MetricSummary(math.nan if last is None else last, min(finite), max(finite))
     return summaries
+
+
+def read_last_values(connection: Connection, sessions: Sequence[int], name: str) -> dict[int, float]:
+    """Return the `last` of `read_metric`, which costs much less without the extremes."""
+    query = f"SELECT j.value, {_LAST_VALUE} FROM {_SERIES_OF_SESSIONS}"
+    rows = connection.execute(query, {"sessions": json.dumps(sessions), "name": name})
+    return {session: math.nan if last is None else last for session, last in rows}
 
 
 def read_judgements(connection: Connection, sessions: Sequence[int]) -> Mapping[int, Judgement]:
