@@ -138,7 +138,7 @@ def _list_edges_to_draw(graph: Graph, paths: dict[str, list[Box]]) -> list[Edge]
 
     # For each vertex, the later vertices to whose output its own output has been added.
     added_to: dict[str, list[str]] = defaultdict(list)
-    edges = []
+    edges: list[Edge] = []
     for target in sorted(edges_into, key=positions.__getitem__):
         incoming = edges_into[target]
         if len(incoming) == 1:  # Most vertices have one source, and a single edge is never implied.
