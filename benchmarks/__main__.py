@@ -11,6 +11,7 @@ NAMES = (
     "reports",
     "gpu",
     "scalars",
+    "many_scalars",
     "media",
     "overhead",
     "background",

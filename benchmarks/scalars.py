@@ -48,24 +48,30 @@ def bytes_a_histogram(folder: Path, reports: int) -> float:
     return bytes_in(folder) / (reports * 2 * len(arrays))
 
 
+def compare(title: str, folder: Path, scale: float, *, steps: int, names: int, pause: float = 0.0) -> None:
+    """Show dashtrain's time, and each peer's as a multiple of it. Fail if dashtrain has lost a value."""
+    best = dict.fromkeys(KINDS, np.inf)
+    for attempt in range(3 if scale < 5 else 1):
+        for kind in KINDS:
+            place = folder / f"{kind.__name__}-{steps}-{pause}-{attempt}"
+            is_slow = kind is trackers.Aim or (kind is trackers.TensorBoard and names > 1)
+            count = steps // 10 if is_slow else steps
+            best[kind] = min(best[kind], seconds_a_step(kind, place, count, names, pause))
+    show(f"{title}: dashtrain", best[KINDS[0]] * 1e6, "µs a step")
+    for kind in KINDS[1:]:
+        show(f"{title}: {kind.__name__} over dashtrain", best[kind] / best[KINDS[0]], "×")
+    place = folder / f"Dashtrain-{steps}-{pause}-0"
+    if not pause:
+        show(f"{title}: disk for a value", bytes_in(place) / (steps * names), "bytes")
+    reader = dashtrain.read(place / "store.db")
+    (session,) = reader.sessions()["id"]
+    assert len(reader.scalars(session)["value"]) == steps * names
+
+
 def main() -> None:
     scale, folder = arguments()
-    cases = {"one scalar, tight loop": (50_000, 1, 0.0), "one scalar, every 5 ms": (1000, 1, 0.005)}
-    cases["200 scalars a step"] = 500, 200, 0.0
-    for case, (title, (steps, names, pause)) in enumerate(cases.items()):
-        steps = steps if pause else round(steps * scale)
-        best = dict.fromkeys(KINDS, np.inf)
-        for attempt in range(3 if scale < 5 else 1):
-            for kind in KINDS:
-                place = folder / f"{kind.__name__}{case}{attempt}"
-                is_slow = kind is trackers.Aim or (kind is trackers.TensorBoard and names > 1)
-                count = steps // 10 if is_slow else steps
-                best[kind] = min(best[kind], seconds_a_step(kind, place, count, names, pause))
-        show(f"{title}: dashtrain", best[KINDS[0]] * 1e6, "µs a step")
-        for kind in KINDS[1:]:
-            show(f"{title}: {kind.__name__} over dashtrain", best[kind] / best[KINDS[0]], "×")
-        if not case:
-            show("disk: a point", bytes_in(folder / "Dashtrain00") / steps, "bytes")
+    compare("one scalar, tight loop", folder, scale, steps=round(50_000 * scale), names=1)
+    compare("one scalar, every 5 ms", folder, scale, steps=1000, names=1, pause=0.005)
     show("disk: a histogram", bytes_a_histogram(folder / "histograms", round(300 * scale)), "bytes")
 
 

@@ -4,9 +4,10 @@ Most jobs log the same names again and again, at rising steps. Such calls are tu
 without a line of Python for each value.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from operator import itemgetter, lt
+from operator import countOf, itemgetter, lt
 from typing import Any, NamedTuple, TypeAlias
 
 from dashtrain.core.records import Points
@@ -20,9 +21,17 @@ _OTHER_ARGUMENTS = 4
 _NO_RUNNING_MEAN = (-1, 0.0, 0)
 
 
-def count_values(call: LogCall) -> int:
-    """Return the number of values in a call."""
-    return (len(call) - _OTHER_ARGUMENTS) // 2
+def take_calls(queue: deque[LogCall], count: int, max_values: int) -> tuple[list[LogCall], int]:
+    """Take up to `count` calls, and stop once they hold `max_values`. Also return the number of values."""
+    calls = []
+    doubled_values = 0
+    for _ in range(count):
+        call = queue.popleft()
+        calls.append(call)
+        doubled_values += len(call) - _OTHER_ARGUMENTS
+        if doubled_values >= 2 * max_values:
+            break
+    return calls, doubled_values // 2
 
 
 class _Calls(NamedTuple):
@@ -132,20 +141,27 @@ class LogCallSorter:
 
 def _split_by_name(calls: Sequence[LogCall]) -> dict[str, list[_Column]]:
     """Return each name's values, in one column for each set of names that it was logged with."""
-    # For each set of names: the positions of its calls, and all else that they hold, one after another.
-    groups: dict[tuple[str, ...], tuple[list[int], list[Any]]] = {}
-    names: tuple[str, ...] | None = None
-    for position, call in enumerate(calls):
-        size = (len(call) - _OTHER_ARGUMENTS) // 2
-        if call[:size] != names:  # Comparing many names is faster than hashing them.
-            names = call[:size]
-            positions, cells = groups.setdefault(names, ([], []))
-        positions.append(position)
-        cells += call[size:]
     columns_by_name: dict[str, list[_Column]] = {}
-    for names, (positions, cells) in groups.items():
+    for names, positions in _group_by_names(calls).items():
+        cells: list[Any] = []
+        own_calls = calls if len(positions) == len(calls) else [calls[position] for position in positions]
+        for others in map(itemgetter(slice(len(names), None)), own_calls):
+            cells += others
         width = len(names) + _OTHER_ARGUMENTS
         shared = _Calls.of(positions, [cells[index::width] for index in range(len(names), width)])
         for index, name in enumerate(names):
             columns_by_name.setdefault(name, []).append((cells[index::width], shared))
     return columns_by_name
+
+
+def _group_by_names(calls: Sequence[LogCall]) -> Mapping[tuple[str, ...], Sequence[int]]:
+    """Return the positions of the calls, by the names that they have."""
+    if len(set(map(len, calls))) == 1:
+        get_names = itemgetter(slice((len(calls[0]) - _OTHER_ARGUMENTS) // 2))
+        names = get_names(calls[0])
+        if countOf(map(get_names, calls), names) == len(calls):
+            return {names: range(len(calls))}
+    groups = defaultdict(list)
+    for position, call in enumerate(calls):
+        groups[call[: (len(call) - _OTHER_ARGUMENTS) // 2]].append(position)
+    return groups

@@ -15,7 +15,7 @@ from dashtrain.recording.diagnosing import JobDiagnosis
 from dashtrain.recording.faults import Faults
 from dashtrain.recording.incidents.signals import SIGNALS
 from dashtrain.recording.incidents.watch import IncidentWatch
-from dashtrain.recording.log_calls import LogCall, LogCallSorter, count_values
+from dashtrain.recording.log_calls import LogCall, LogCallSorter, take_calls
 from dashtrain.recording.media.sender import MediaSender
 from dashtrain.recording.process.system import SystemProbe
 from dashtrain.recording.provenance.keeper import ProvenanceKeeper
@@ -368,13 +368,6 @@ class Writer:
 
     def _take_log_calls(self, count: int) -> tuple[list[Record], int]:
         """Turn up to `count` calls into points, as many as fit in a batch. Also return how many are left."""
-        calls = []
-        size = 0
-        for _ in range(count):
-            call = self._log_calls.popleft()
-            calls.append(call)
-            size += count_values(call)
-            if size >= _MAX_VALUES_PER_BATCH:
-                break
+        calls, size = take_calls(self._log_calls, count, _MAX_VALUES_PER_BATCH)
         self._values_out += size
         return [*self._sorter.make_records(calls)], count - len(calls)

@@ -20,8 +20,8 @@ class Attempts:
         self.send(origin)
         return origin
 
-    def send(self, origin, *records):
-        batch = Batch(origin, next(self._sequence), list(records))
+    def send(self, origin, *records, **options):
+        batch = Batch(origin, next(self._sequence), list(records), **options)
         self.writer.append(batch)
         return batch
 

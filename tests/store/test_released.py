@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import dashtrain
+from dashtrain.store.maintenance import delete_session
 
 RELEASED = sorted((Path(__file__).parent / "released").glob("*.db.gz"))
 
@@ -48,4 +49,12 @@ def test_a_new_job_migrates_it_and_loses_nothing(answers):
         session.log(loss=1, note=dashtrain.Text("new"))
     assert dashtrain.read().media("new")["name"].tolist() == ["note"]
     assert dashtrain.read().spans("new")["name"].tolist() == ["work"]
+    assert_whole(answers)
+
+
+def test_a_job_that_packs_its_scalars_raises_the_format_and_loses_nothing(answers, attempts):
+    attempts.log(attempts.begin(), dict.fromkeys(range(2000), 0.5))
+    assert attempts.writer.open().execute("PRAGMA user_version").fetchone() == (4,)
+    assert dashtrain.read().scalars("s")["value"].tolist() == [0.5] * 2000
+    delete_session(attempts.writer.open(), "s")
     assert_whole(answers)

@@ -165,7 +165,7 @@ def test_any_history_reads_like_a_dict(attempts, store, tmp_path, monkeypatch, s
             if action == "rewrite" or random.random() < 0.2:
                 records += make_records(random.integers(0, position + 1, 4))
         if records:
-            attempts.send(origins[attempt], *records)
+            attempts.send(origins[attempt], *records, is_late=action == "late")
         for record in records:
             reference.add(attempt, record)
         with Catalog([store]).open("s") as session:
@@ -192,7 +192,7 @@ def test_every_kind_of_float_comes_back_bit_for_bit(attempts, store):
         np.array(select(store, "SELECT value FROM scalars"), np.float64)[:, 0],
     ):
         assert_equal(np.isnan(found), ~is_number)
-        assert_equal(found[is_number], values[is_number])
+        assert_equal(found[is_number].view(np.uint64), bits[is_number])
 
 
 @pytest.mark.skipif(not shutil.which("sqlite3"), reason="It needs the sqlite3 shell.")
@@ -266,6 +266,16 @@ def test_a_store_keeps_its_format_and_its_rows_until_a_batch_is_worth_packing(at
     attempts.send(origin, make_points(range(1999, 2015), range(1999, 2015)))
     assert select(store, state) == [(4, 999 + 4 + 1)]
     assert_equal(dashtrain.read().scalars("s")["value"], range(2015))
+
+
+def test_nothing_is_packed_while_an_earlier_attempt_may_still_run(attempts, store):
+    earlier = attempts.begin()
+    later = Origin("later", "s", None, None, "0", 0, "host", 1, 9e9, 0)
+    attempts.send(later, make_points(range(2000), range(2000)))
+    assert select(store, "SELECT count(*) FROM _segments") == [(0,)]
+    attempts.send(earlier, status="stopped")
+    attempts.send(later, make_points(range(2000, 4000), range(2000)))
+    assert select(store, "SELECT count(*) FROM _segments") == [(8,)]
 
 
 RUNNING_JOB = """

@@ -186,8 +186,8 @@ class SeriesPoints:
         ).fetchone()
         parts = [np.zeros(0, np.int64)]
         for first_step, next_step, stride in msgspec.json.decode(listing):
-            steps = np.arange(first_step, min(next_step, last + 1), stride, np.int64)
-            parts.append(steps[steps >= first])
+            steps = np.arange(first_step, next_step, stride, dtype=np.int64)
+            parts.append(steps[_slice_steps(steps, first, last)])
             count -= len(parts[-1])
             if count <= 0:
                 break

@@ -5,6 +5,7 @@ from itertools import chain, repeat
 from typing import NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 
 from dashtrain.core.records import Points
 from dashtrain.core.step_series import decode_values
@@ -14,10 +15,12 @@ from dashtrain.store.connection import Connection
 from dashtrain.store.scalars import rollup, segments
 from dashtrain.store.scalars.job_steps import COUNTED_SERIES, JOB_STEP
 from dashtrain.store.sessions.attempts import Attempt
+from dashtrain.store.sessions.overlaps import may_overlap
 
 # Earlier releases cannot open a store that has segments. So it gets its first ones only from a batch in which
 # they hold this many points, where rows would begin to cost a job noticeable time.
 MIN_POINTS_TO_START_PACKING = 1000
+_MANY_TIMES = 200  # From this number on, NumPy converts times faster than a loop.
 
 # A row of `_points` holds the series, the step, the attempt, the time and the value. It is a plain tuple,
 # because a NamedTuple would cost a Python call for each point.
@@ -50,7 +53,7 @@ def append_points(connection: Connection, attempt: Attempt, records: Sequence[Po
         [(attempt.worker, record.family, record.name, len(record.steps)) for record in records],
     )
     placed_records = _place_records(connection, attempt, records)
-    may_pack = _prepare_packing(connection, placed_records)
+    may_pack = _prepare_packing(connection, attempt, placed_records)
 
     new_segments: list[segments.Segment] = []
     rows_by_record: list[list[_PointRow]] = []
@@ -108,7 +111,7 @@ def _place_records(connection: Connection, attempt: Attempt, records: Sequence[P
         # Series that were logged together have equal steps and times, so work on those once.
         if record.steps != steps or record.times != times:
             steps, times = record.steps, record.times
-            micros = [round(time * 1e6) - attempt.epoch_micros for time in times]
+            micros = _convert_to_micros(times, attempt.epoch_micros)
             last_step = max(steps)
             cuts_by_start = {}
         series = all_series[record.family, record.name]
@@ -131,10 +134,19 @@ def _place_records(connection: Connection, attempt: Attempt, records: Sequence[P
     return placed_records
 
 
-def _prepare_packing(connection: Connection, placed_records: list[_Placed]) -> bool:
+def _convert_to_micros(times: list[float], epoch_micros: int) -> list[int]:
+    if len(times) < _MANY_TIMES:
+        return [round(time * 1e6) - epoch_micros for time in times]
+    with np.errstate(invalid="raise"):
+        micros: list[int] = (np.rint(np.array(times) * 1e6).astype(np.int64) - epoch_micros).tolist()
+    return micros
+
+
+def _prepare_packing(connection: Connection, attempt: Attempt, placed_records: list[_Placed]) -> bool:
     """Return whether these records may be stored as segments, and migrate the store if that is worth it."""
     packed_points = sum(len(placed.micros) for placed in placed_records if placed.cuts)
-    if not packed_points:
+    # An overlapping job may run an earlier release, whose roll-ups would leave out the segments.
+    if not packed_points or may_overlap(connection, attempt):
         return False
     if packed_points >= MIN_POINTS_TO_START_PACKING:
         schema.allow_segments(connection)

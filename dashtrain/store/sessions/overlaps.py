@@ -4,6 +4,8 @@ The later job looks like a resume, so it takes over the current view. The earlie
 ended only by writing again. It then keeps the session running, and its hidden records count as lost.
 """
 
+import time
+
 from dashtrain.core.records import Batch
 from dashtrain.store import schema
 from dashtrain.store.connection import Connection
@@ -19,6 +21,18 @@ def presume_ended(connection: Connection, successor: Attempt) -> None:
         "UPDATE _attempts SET heartbeat = 0 WHERE worker = ? AND number = ?",
         (successor.worker, successor.number - 1),
     )
+
+
+def may_overlap(connection: Connection, attempt: Attempt) -> bool:
+    """Return whether an earlier attempt still runs, or has not had the time to show that it does."""
+    if attempt.number == 0:
+        return False
+    query = f"""SELECT 1 FROM _attempts WHERE worker = :worker AND number < :number AND status = 'running'
+        AND ({schema.IS_ALIVE}
+             OR (SELECT started FROM _attempts WHERE worker = :worker AND number = :number) > :recently)"""
+    recently = time.time() - schema.LOST_AFTER_SECONDS
+    values = {"worker": attempt.worker, "number": attempt.number, "recently": recently}
+    return connection.execute(query, values).fetchone() is not None
 
 
 def is_sign_of_life(batch: Batch) -> bool:
