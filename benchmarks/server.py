@@ -36,7 +36,18 @@ class Viewer:
     """Asks for a page's contents as the browser does."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self._client = dashtrain.create_app(paths).server.test_client()
+        server = dashtrain.create_app(paths).server
+        self.server_ms = 0.0  # The part of the last poll that was not spent in Flask's test client.
+        serve = server.wsgi_app
+
+        def serve_timed(*request: Any) -> Any:
+            start = time.process_time()
+            response = serve(*request)
+            self.server_ms = 1e3 * (time.process_time() - start)
+            return response
+
+        server.wsgi_app = serve_timed
+        self._client = server.test_client()
         self._callbacks = self._client.get("/_dash-dependencies").get_json()
         self.answer: Any = None
         self._seen: Any = None
@@ -112,13 +123,16 @@ def layer_pages(reports: int, folder: Path) -> None:
     for page in ("overview", "model"):
         viewer.poll(page, "")
         times: dict[int, list[float]] = {0: [], 1: [], 2: []}
+        idle_server_times = []
         for _ in range(5):
             (records,) = stores.report_batches(300, range(count, count + 1))
             for case, news in enumerate((records[-1:], records[:1], [])):
                 stores.write(live, "deep", [news], first_sequence=time.time_ns())
                 times[case].append(viewer.poll(page, "", again=True))
+            idle_server_times.append(viewer.server_ms)
             count += 1
         show(f"{page}: an idle poll, while the store is being written", statistics.median(times[2]), "ms")
+        show("  without the test client's own work", statistics.median(idle_server_times), "ms")
         show(f"{page}: live, after new losses", statistics.median(times[0]), "ms")
         show(f"{page}: live, after a new report", statistics.median(times[1]), "ms")
     if live is path:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from waitress import wasyncore
 from waitress.server import create_server
@@ -87,7 +87,8 @@ class Server:
             clear_untrusted_proxy_headers=False,  # The gate decides which proxy headers to trust.
             ident="dashtrain",
         )
-        self._pools = self._server.task_dispatcher = _ThreadPools(self._server.task_dispatcher)
+        self._pools = _ThreadPools(self._server.task_dispatcher)
+        self._server.task_dispatcher = cast(ThreadedTaskDispatcher, self._pools)
 
     def run(self) -> None:
         """Serve until `stop`, Ctrl-C or `SystemExit`. Requests that have begun are answered first."""

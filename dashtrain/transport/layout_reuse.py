@@ -37,11 +37,12 @@ def decode_batch(packed: bytes) -> Batch:
 
 
 def _finish(raw_report: Any) -> Report:
+    report = Report(**asdict(raw_report))
     tables = [
-        TensorTable(**asdict(table) | {"layout": _decode_layout(bytes(table.layout))})
+        replace(TensorTable(**asdict(table)), layout=_decode_layout(bytes(table.layout)))
         for table in raw_report.tables
     ]
-    return Report(**asdict(raw_report) | {"tables": tables})
+    return replace(report, tables=tables)
 
 
 def _decode_layout(packed: bytes) -> Layout:
