@@ -11,51 +11,22 @@ from typing import Any, cast
 
 from waitress import wasyncore
 from waitress.server import create_server
-from waitress.task import ThreadedTaskDispatcher
 
 from dashtrain.core.lru_cache import drop_idle_entries
 from dashtrain.dashboard.app import Dashboard
 from dashtrain.errors import DashtrainError
 from dashtrain.server.auth.gate import MAX_BODY_BYTES
 from dashtrain.server.heap import release_free_memory
-from dashtrain.server.intake import MAX_GROUP_BATCHES
 from dashtrain.server.socket_loop import SocketLoop
+from dashtrain.server.thread_pools import ThreadPools
 from dashtrain.settings import Settings
-from dashtrain.transport import wire
 
 THREADS = 16
-BATCH_THREADS = 2 * MAX_GROUP_BATCHES  # The next group fills while one is stored.
 _RECEIVE_BYTES = 2**17  # Most batches then arrive with one read.
 # Windows has only `select`, which takes at most 512 sockets.
 MAX_CONNECTIONS = 2000 if os.name == "posix" else 500
 _SPARE_OPEN_FILES = 500  # The process needs these for stores and other files, beside its connections.
 _TIDYING_PERIOD_SECONDS = 30
-
-
-class _ThreadPools:
-    """Gives batches their own threads, so that a page never queues behind the batches that are waiting."""
-
-    def __init__(self, usual_pool: ThreadedTaskDispatcher) -> None:
-        self._usual_pool = usual_pool
-        self._batch_pool = ThreadedTaskDispatcher()
-
-    @property
-    def has_threads(self) -> bool:
-        return bool(self._usual_pool.threads or self._batch_pool.threads)
-
-    def add_task(self, connection: Any) -> None:
-        """Queue the connection's next request. Waitress calls this method."""
-        path = getattr(connection.requests[0], "path", "")  # A malformed request has none.
-        if not path.endswith(f"{wire.API}/batches"):
-            self._usual_pool.add_task(connection)
-            return
-        if not self._batch_pool.threads:
-            self._batch_pool.set_thread_count(BATCH_THREADS)
-        self._batch_pool.add_task(connection)
-
-    def shut_down(self) -> None:
-        self._batch_pool.shutdown()
-        self._usual_pool.shutdown()
 
 
 class Server:
@@ -87,8 +58,8 @@ class Server:
             clear_untrusted_proxy_headers=False,  # The gate decides which proxy headers to trust.
             ident="dashtrain",
         )
-        self._pools = _ThreadPools(self._server.task_dispatcher)
-        self._server.task_dispatcher = cast(ThreadedTaskDispatcher, self._pools)
+        self._pools = ThreadPools(self._server.task_dispatcher)
+        self._server.task_dispatcher = cast(Any, self._pools)
 
     def run(self) -> None:
         """Serve until `stop`, Ctrl-C or `SystemExit`. Requests that have begun are answered first."""

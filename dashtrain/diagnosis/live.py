@@ -3,8 +3,8 @@
 The process that writes the worker's batches does this: the job itself, or the server that receives them.
 """
 
-import math
 import time
+import zlib
 from typing import TypeAlias
 
 import msgspec
@@ -60,7 +60,9 @@ class LiveDiagnosis:
         self._engine_started_at = time.monotonic()
         self._engine_seconds = 0.0  # The time that updates with the present engine have taken.
         self._next_update_at = self._engine_started_at + PERIOD_SECONDS
-        self._updated_at = -math.inf
+        self._updated_at = self._engine_started_at
+        # Each job's first wait differs, so that jobs that start together are not always due together.
+        self._share_of_min_period = zlib.crc32(origin.writer.encode()) / 2**32
         self._is_stale = False  # Whether a step that the engine has seen was written again.
         self._is_behind = False  # Whether the engine is still reading the history.
         self._has_failed = False
@@ -90,12 +92,12 @@ class LiveDiagnosis:
             self._lowest_step = min(self._lowest_step, step)
 
     def is_due(self, *, is_last: bool, min_period_seconds: float = 0.0) -> bool:
-        """Return whether it is time for an update. `min_period_seconds` delays no urgent or first update."""
+        """Return whether it is time for an update. `min_period_seconds` delays no urgent update."""
         if self._has_failed:
             return False
         is_urgent = is_last or self._is_behind or self._has_incident_news
         return is_urgent or time.monotonic() >= max(
-            self._next_update_at, self._updated_at + min_period_seconds
+            self._next_update_at, self._updated_at + self._share_of_min_period * min_period_seconds
         )
 
     def update(self, connection: Connection, *, is_last: bool) -> list[Finding] | None:
@@ -121,6 +123,7 @@ class LiveDiagnosis:
             period = min(max(seconds / _UPDATE_TIME_SHARE, PERIOD_SECONDS), LONGEST_PERIOD_SECONDS)
             self._next_update_at = started_at + seconds + period
             self._updated_at = started_at
+            self._share_of_min_period = 1.0
 
     def _can_afford_restart(self, now: float, is_last: bool) -> bool:
         if is_last:

@@ -33,7 +33,7 @@ class SocketLoop:
             self._busy.add(socket)
             if events & selectors.EVENT_READ:
                 wasyncore.read(socket)
-            if events & selectors.EVENT_WRITE and self._sockets.get(key.fd) is socket:
+            if events & selectors.EVENT_WRITE and key.fd in self._sockets:
                 wasyncore.write(socket)
 
     def close(self) -> None:

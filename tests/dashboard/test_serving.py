@@ -17,9 +17,11 @@ from waitress.channel import HTTPChannel
 import dashtrain
 from dashtrain.core.lru_cache import LruCache
 from dashtrain.dashboard.app import create_app
-from dashtrain.dashboard.serving import BATCH_THREADS, THREADS, Server
+from dashtrain.dashboard.serving import THREADS, Server
+from dashtrain.server import thread_pools
 from dashtrain.server.auth.roles import needs
 from dashtrain.server.intake import Intake
+from dashtrain.server.thread_pools import BATCH_THREADS
 from tests.helpers import eventually, record_scalars
 
 
@@ -150,20 +152,31 @@ def test_a_large_response_reaches_a_slow_reader_and_a_malformed_request_is_answe
 
 
 @pytest.mark.slow
-def test_a_page_is_answered_while_more_batches_wait_than_there_are_threads(serving, monkeypatch):
+@pytest.mark.parametrize("has_waited_too_long", [False, True])
+def test_a_page_is_answered_while_more_batches_wait_than_there_are_threads(
+    serving, monkeypatch, has_waited_too_long
+):
+    monkeypatch.setattr(thread_pools, "MAX_QUEUED_SECONDS", 600)
+    begun = []
     may_go_on = threading.Event()
-    monkeypatch.setattr(Intake, "receive", lambda *_: may_go_on.wait())
+    monkeypatch.setattr(Intake, "receive", lambda *_: begun.append(1) or may_go_on.wait())
     connections = [connect(serving) for _ in range(THREADS + BATCH_THREADS + 1)]
     try:
         for connection in connections:
             connection.request("POST", "/api/v1/batches", b"batch")
-        eventually(lambda: len(serving._pools._batch_pool.queue) == THREADS + 1)
+        eventually(
+            lambda: (len(begun), len(serving._pools._batch_pool.queue)) == (BATCH_THREADS, THREADS + 1)
+        )
         assert requests.get(f"{serving.url}healthz", timeout=60).ok
+        if has_waited_too_long:
+            monkeypatch.setattr(thread_pools, "MAX_QUEUED_SECONDS", -1)
     finally:
         may_go_on.set()
+    statuses = Counter(connection.getresponse().status for connection in connections)
     for connection in connections:
-        assert connection.getresponse().read() == b"true"
         connection.close()
+    assert statuses[503] == (THREADS + 1 if has_waited_too_long else 0)
+    assert statuses[200] == len(begun) == len(connections) - statuses[503]
 
 
 def test_a_server_frees_idle_caches_by_itself(serving, monkeypatch):
