@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -38,7 +38,7 @@ METHODS_BY_PART = {
 }
 SMALLEST_SCRIPT = "import dashtrain; dashtrain.init().log(loss=1)"
 
-seconds_by_part: Counter[str] = Counter()
+seconds_by_part: defaultdict[str, float] = defaultdict(float)
 
 
 def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,7 +59,7 @@ def seconds_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def train(name: str, core: int, seconds: float, folder: Path) -> tuple[int, Counter[str]]:
+def train(name: str, core: int, seconds: float, folder: Path) -> tuple[int, dict[str, float]]:
     """Return the number of steps, and the CPU time by part and by thread."""
     import torch
 
@@ -92,7 +92,7 @@ def train(name: str, core: int, seconds: float, folder: Path) -> tuple[int, Coun
     return steps, seconds_by_part
 
 
-def show_job(title: str, seconds: Counter[str]) -> None:
+def show_job(title: str, seconds: dict[str, float]) -> None:
     print(f"  {title}")
     once = {
         "import dashtrain": seconds["import"],
