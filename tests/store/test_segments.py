@@ -14,7 +14,7 @@ from dashtrain.core.records import MAX_STEP, Batch, Origin, Points
 from dashtrain.store.catalog import Catalog
 from dashtrain.store.maintenance import delete_session
 from dashtrain.store.replay import replay
-from dashtrain.store.scalars import write
+from dashtrain.store.scalars import rollup, write
 from dashtrain.store.scalars.curves import ALL_STEPS
 from dashtrain.store.sessions.summaries import read_metric
 from dashtrain.store.writer import StoreWriter
@@ -128,6 +128,7 @@ def assert_attempts_match(store, reference):
 @pytest.mark.parametrize("seed", range(6))
 def test_any_history_reads_like_a_dict(attempts, store, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(write, "MIN_POINTS_TO_START_PACKING", 30)
+    monkeypatch.setattr(rollup, "_MAX_PACKED_TAIL_POINTS", 1200)
     random = np.random.default_rng(seed)
     stride = [1, 1, 3, 1, 10**9][seed % 5]
     reference = Reference()

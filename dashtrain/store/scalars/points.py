@@ -18,6 +18,10 @@ _STEP_TIME_VALUE = np.dtype((np.float64, 3))
 _ROW_AT_STEP = "FROM _points WHERE series = :series AND step = j.value"
 _SEGMENT_AROUND_STEP = f"FROM _segments WHERE {segments.select_holding(':series', 'j.value')}"
 _INDEX_OF_STEP = "((j.value - first_step) / stride)"
+_PACKED_VALUE = f"substr(packed, 8 * {_INDEX_OF_STEP} + 1, 8)"
+_ROW_UP_TO_STEP = "FROM _points WHERE series = :series AND step <= j.value ORDER BY step DESC"
+_FIRST_ROW_AND_SEGMENT = """FROM _points p LEFT JOIN _segments g ON g.series = p.series AND next_step = step
+    WHERE p.series = :series ORDER BY step"""
 
 
 class SeriesPoints:
@@ -50,42 +54,37 @@ class SeriesPoints:
         """
         found = self._look_up(
             f"""coalesce((SELECT first_step + {_INDEX_OF_STEP} * stride {_SEGMENT_AROUND_STEP}),
-                         (SELECT max(step) FROM _points WHERE series = :series AND step <= j.value),
-                         (SELECT coalesce(first_step, step) FROM _points p
-                          LEFT JOIN _segments g ON g.series = p.series AND next_step = step
-                          WHERE p.series = :series ORDER BY step LIMIT 1), -1)""",
+                         (SELECT step {_ROW_UP_TO_STEP}),
+                         (SELECT coalesce(first_step, step) {_FIRST_ROW_AND_SEGMENT}), -1)""",
             steps,
         )
         return np.array(found, np.int64)
 
     def read_values_at(self, steps: Integers) -> Floats:
         """Return the value at each of these steps, with NaN where there is no point."""
-        found = self._look_up(
-            f"""coalesce((SELECT value {_ROW_AT_STEP}),
-                         (SELECT substr(packed, 8 * {_INDEX_OF_STEP} + 1, 8) {_SEGMENT_AROUND_STEP}
-                          AND (j.value - first_step) % stride = 0))""",
-            steps,
-        )
-        return np.array(
-            [struct.unpack("<d", value)[0] if type(value) is bytes else value for value in found], np.float64
-        )
+        packed = f"SELECT {_PACKED_VALUE} {_SEGMENT_AROUND_STEP} AND (j.value - first_step) % stride = 0"
+        return self._look_up_values(f"coalesce((SELECT value {_ROW_AT_STEP}), ({packed}))", steps)
 
-    def read_micros_at(self, steps: Integers) -> Floats:
-        """Return the time of the point at each of these steps, in microseconds since the worker's epoch."""
+    def read_latest_micros(self, steps: Integers) -> Floats:
+        """Return the times of the points that `find_latest_steps` finds, as the store counts them."""
         found = self._look_up(
-            f"""coalesce((SELECT micros {_ROW_AT_STEP}),
-                         (SELECT micros + json_extract(offsets, '$[' || {_INDEX_OF_STEP} || ']')
-                          {_SEGMENT_AROUND_STEP}))""",
+            f"""coalesce((SELECT micros + json_extract(offsets, '$[' || {_INDEX_OF_STEP} || ']')
+                          {_SEGMENT_AROUND_STEP}),
+                         (SELECT micros {_ROW_UP_TO_STEP}),
+                         (SELECT coalesce(g.micros, p.micros) {_FIRST_ROW_AND_SEGMENT}))""",
             steps,
         )
         return np.array(found, np.float64)
 
     def read_pairs(self, first: int, last: int) -> Floats:
         """Return a row of step and value for each point in a range, in order."""
+        return _merge(self.read_unpacked(first, last), self.read_packed(first, last))
+
+    def read_unpacked(self, first: int, last: int) -> Floats:
+        """Do what `read_pairs` does, for only those points that are rows of `_points`."""
         values = {"series": self.series, "first": first, "last": last}
         rows = self._connection.execute(f"SELECT step, value {_ROWS_IN_RANGE} ORDER BY step", values)
-        pairs = np.array([*chain.from_iterable(rows)], np.float64).reshape(-1, 2)
-        return _merge(pairs, self.read_packed(first, last))
+        return np.array([*chain.from_iterable(rows)], np.float64).reshape(-1, 2)
 
     def read_pairs_at_once(self, first: int, last: int) -> Floats:
         """Do what `read_pairs` does, but release the GIL only twice. `bulk.py` explains why that matters."""
@@ -134,6 +133,17 @@ class SeriesPoints:
 
     def read_latest_finite(self, steps: Integers) -> Floats:
         """Return the last finite value at or before each step, or else the first finite value, or NaN."""
+        latest = (
+            f"coalesce((SELECT {_PACKED_VALUE} {_SEGMENT_AROUND_STEP}), (SELECT value {_ROW_UP_TO_STEP}))"
+        )
+        values = self._look_up_values(latest, steps)
+        is_missing = ~np.isfinite(values)
+        if is_missing.any():
+            values[is_missing] = self._search_finite(steps[is_missing])
+        return values
+
+    def _search_finite(self, steps: Integers) -> Floats:
+        """Do what `read_latest_finite` does, also for steps whose latest value is missing or not finite."""
         latest_steps, indices = np.unique(self.find_latest_steps(steps), return_inverse=True)
         values = self.read_values_at(latest_steps)
         # In ascending order, each search may stop where the one before it has begun.
@@ -174,6 +184,12 @@ class SeriesPoints:
         values = {"series": self.series, "steps": str(steps.tolist())}
         rows = self._connection.execute(f"SELECT {expression} FROM json_each(:steps) j", values)
         return [value for (value,) in rows]
+
+    def _look_up_values(self, expression: str, steps: Integers) -> Floats:
+        """Look up an expression that gives a float, the bytes of a packed float, or NULL for NaN."""
+        found = self._look_up(expression, steps)
+        values = [struct.unpack("<d", value)[0] if type(value) is bytes else value for value in found]
+        return np.array(values, np.float64)
 
     def _list_packed_steps(self, first: int, last: int, count: int, attempt: int | None = None) -> Integers:
         """Return the first steps in a range that segments hold: at least `count`, if there are so many."""

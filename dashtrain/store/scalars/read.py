@@ -122,15 +122,16 @@ class SeriesReader(WorkerView):
         shift = curves.bucket_shift(start, end, buckets)
         start, end = rollup.widen_to_buckets(start, end, shift)
         stored_rows = np.zeros((0, curves.BUCKET_COLUMNS))
+        unpacked_start = packed_start = start
         if finest_shift is not None and shift >= finest_shift:
             level = min((shift - finest_shift) // rollup.LEVEL_SHIFT, rollup.LEVELS - 1)
             stored_rows = self._read_buckets(series, finest_shift + level * rollup.LEVEL_SHIFT, start, end)
-            if level < rollup.SEGMENTS_LEVEL:
-                packed_steps, packed_values = points.read_packed(start, min(end, rolled_to - 1))
-                stored_rows = curves.add_points(stored_rows, packed_steps, packed_values, shift)
-            start = max(start, rolled_to)
-        tail_rows = curves.points_as_buckets(points.read_pairs(start, end))
+            unpacked_start = max(start, rolled_to)
+            if level >= rollup.SEGMENTS_LEVEL:
+                packed_start = unpacked_start
+        tail_rows = curves.points_as_buckets(points.read_unpacked(unpacked_start, end))
         rows = np.concatenate([stored_rows, tail_rows])
+        rows = curves.add_points(rows, *points.read_packed(packed_start, end), shift)
 
         curve = curves.reduce_buckets(rows, shift, first, last)
         # The buckets do not hold the values of the two ends, nor the values that are not finite.

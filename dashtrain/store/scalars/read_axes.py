@@ -94,8 +94,7 @@ class AxesReader(SeriesReader):
     def read_times(self, name: str, counts: Integers) -> Floats:
         """Return the Unix time at which a scalar had reached each of these counts."""
         (epoch,) = self._query("SELECT epoch FROM _workers WHERE id = :worker").fetchone()
-        points = self._open_series("scalar", name)
-        times: Floats = (epoch + points.read_micros_at(points.find_latest_steps(counts))) / 1e6
+        times: Floats = (epoch + self._open_series("scalar", name).read_latest_micros(counts)) / 1e6
         return times
 
     def _bound_counts(self, name: str, within: StepRange) -> StepRange:

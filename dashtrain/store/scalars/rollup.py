@@ -22,6 +22,7 @@ LEVEL_SHIFT = 3
 SEGMENTS_LEVEL = 1  # The lowest level that includes the points of segments.
 _FINEST_BUCKET_POINTS_SHIFT = 5  # The finest buckets hold about 32 points, however far apart the steps are.
 _MAX_TAIL_POINTS = 1024
+_MAX_PACKED_TAIL_POINTS = 4096  # The limit while a series gets segments, which are faster to read.
 
 _IS_FINITE = "abs(p.value) < 9e999"  # SQLite reads that number as infinity, and stores NaN as NULL.
 
@@ -118,12 +119,17 @@ def widen_to_buckets(first: int, last: int, shift: int) -> tuple[int, int]:
     return first // width * width, (last // width + 1) * width - 1
 
 
-def refresh(connection: Connection, rewritten_steps: dict[Series, list[int]]) -> None:
+def refresh(connection: Connection, rewritten_steps: dict[Series, list[int]], packed_ids: set[int]) -> None:
     """Update the buckets of the series that were just written, and roll up the tails that have grown long.
 
     `rewritten_steps` has, for each of these series, the written steps that lie before its tail.
+    `packed_ids` has the series that have just got a segment.
     """
-    long_tails = [series.id for series in rewritten_steps if series.unrolled >= _MAX_TAIL_POINTS]
+    long_tails = [
+        series.id
+        for series in rewritten_steps
+        if series.unrolled >= (_MAX_PACKED_TAIL_POINTS if series.id in packed_ids else _MAX_TAIL_POINTS)
+    ]
     step_ranges = _read_step_ranges(connection, long_tails) if long_tails else {}
     rebuilds = []
     new_states = []

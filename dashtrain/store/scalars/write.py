@@ -95,7 +95,7 @@ def append_points(connection: Connection, attempt: Attempt, records: Sequence[Po
         cells,
         width=_POINT_COLUMNS,
     )
-    rollup.refresh(connection, rewritten)
+    rollup.refresh(connection, rewritten, {segment.series for segment in new_segments})
 
 
 def _place_records(connection: Connection, attempt: Attempt, records: Sequence[Points]) -> list[_Placed]:
