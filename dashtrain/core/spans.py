@@ -64,6 +64,14 @@ class SpanColumns(NamedTuple):
     examples: Integers
     is_within_step: NDArray[np.bool_]  # It is false for a span that covers several steps.
 
+    def select(self, is_wanted: NDArray[np.bool_]) -> "SpanColumns":
+        """Return some of the spans."""
+        return SpanColumns._make(column[is_wanted] for column in self)
+
+    def join(self, later: "SpanColumns") -> "SpanColumns":
+        """Return these spans, followed by others."""
+        return SpanColumns._make(map(np.concatenate, zip(self, later, strict=True)))
+
 
 def phase_key(name: str) -> tuple[object, ...]:
     """Return a sort key that puts the fixed phases in the order of a step, then the user's, then `OTHER`."""

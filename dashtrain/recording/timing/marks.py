@@ -67,8 +67,7 @@ class MarkReader:
         all_steps = np.array(steps, np.int64).repeat(edge_counts)
         is_within_step = np.ones(len(times), bool)
         columns = SpanColumns(name_indices, all_steps, starts, ends - starts, all_examples, is_within_step)
-        is_kept = has_spans[name_indices]
-        return names, SpanColumns(*(column[is_kept] for column in columns)), waits
+        return names, columns.select(has_spans[name_indices]), waits
 
     def _take_edges(self, marked_step: MarkedStep, waits: list[SpanRow]) -> Sequence[float]:
         """Return the times at which a step's phases begin, and its end. Add its waits to `waits`."""

@@ -203,7 +203,7 @@ class Timeline:
         marked_names, marked_columns, waits = self._mark_reader.read(marked_steps, self._span_names)
         row_names, row_columns = as_columns(rows + waits)
         row_columns.name_indices[:] += len(marked_names)
-        columns = SpanColumns(*map(np.concatenate, zip(marked_columns, row_columns, strict=True)))
+        columns = marked_columns.join(row_columns)
         names = marked_names + row_names
         if not urgent and len(columns.steps) < _FULL_BATCH_SPANS:
             columns = self._hold_back_unfinished_steps(names, columns)
@@ -219,12 +219,12 @@ class Timeline:
         is_recent = columns.starts + columns.durations > time.perf_counter() - _MAX_HOLD_SECONDS
         unfinished_steps = columns.steps[is_recent & (columns.steps >= first_unfinished_step)]
         is_held = np.isin(columns.steps, unfinished_steps)
-        held_spans = zip(*(column[is_held].tolist() for column in columns), strict=True)
+        held_spans = zip(*(column.tolist() for column in columns.select(is_held)), strict=True)
         self._held_spans = [
             (names[name_index], step, start, seconds, examples, not is_within_step)
             for name_index, step, start, seconds, examples, is_within_step in held_spans
         ]
-        return SpanColumns(*(column[~is_held] for column in columns))
+        return columns.select(~is_held)
 
 
 def _without_spare_names(names: list[str], columns: SpanColumns) -> tuple[list[str], SpanColumns]:
