@@ -59,13 +59,13 @@ def main() -> None:
     tensors: list[Any] = [
         each for parameter in model.parameters() for each in (parameter.detach(), parameter.grad)
     ]
-    kinds = {
-        "dashtrain": trackers.Dashtrain,
+    peers = {
         "add_histogram": trackers.TensorBoard,
         "wandb.watch": trackers.Wandb,
+        "Aim": trackers.Aim,
+        "Trackio": trackers.Trackio,
     }
-    kinds |= {"Aim": trackers.Aim, "Trackio": trackers.Trackio}
-    opened = {name: trackers.opened(kind, folder / kind.__name__) for name, kind in kinds.items()}
+    opened = {"dashtrain": trackers.opened(trackers.Dashtrain, folder / "Dashtrain")}
 
     def report(name: str) -> Callable[[], None]:
         return lambda: opened[name].histograms(next(steps), model)
@@ -75,9 +75,10 @@ def main() -> None:
             report("dashtrain")()
 
     # The kernels keep nothing on disk, and are not loaded yet. So this is the first job after an install.
-    time.sleep(3)  # What the trackers do in the background when they start is no part of a report.
+    time.sleep(3)  # What a session does in the background when it starts is no part of a report.
     assert "llvmlite" not in sys.modules
     first = [cpu_seconds(report("dashtrain")) for _ in range(_FIRST_REPORTS if scale < 5 else 1)]
+    opened |= {name: trackers.opened(kind, folder / kind.__name__) for name, kind in peers.items()}
 
     works: dict[str, Callable[[], object]] = {name: report(name) for name in opened}
     works |= {"NumPy": with_numpy, "one read": lambda: [torch.sum(each) for each in tensors]}
@@ -85,7 +86,7 @@ def main() -> None:
     for tracker in opened.values():
         tracker.close()
     show("dashtrain", best["dashtrain"] * 1e3, "ms")
-    for name in list(kinds)[1:]:
+    for name in peers:
         show(f"{name} over dashtrain", best[name] / best["dashtrain"], "×")
     show("dashtrain over one read of the same bytes", best["dashtrain"] / best["one read"], "×")
     show("add_histogram over dashtrain without llvmlite", best["add_histogram"] / best["NumPy"], "×")

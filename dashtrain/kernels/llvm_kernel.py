@@ -104,14 +104,18 @@ def read_summary(result: Any, count: int, wanted: Wanted) -> Summary:
 
 
 def scan_units(
-    loops: Any, values: Any, run: int, units: int, bounds: tuple[float, float] | None
+    loops: Any,
+    address: int,
+    shape: tuple[int, int, int],
+    run: int,
+    units: int,
+    bounds: tuple[float, float] | None,
 ) -> tuple[float, Any, Any]:
-    """Scan a contiguous float32 array of the shape (outer, batch, positions).
+    """Scan contiguous float32 values of the shape (outer, batch, positions).
 
     Each unit has `run` positions in a row, and then the next one follows. Return the stdev across the batch
     summed over all positions, each unit's activity, and each unit's count of outputs at a limit.
     """
-    address, _size = span_of(values)
-    results = loops.scan_units(address, values.shape, run, units, bounds or (NAN, NAN))
+    results = loops.scan_units(address, shape, run, units, bounds or (NAN, NAN))
     counts = np.frombuffer(results)
-    return results[0] / math.sqrt(max(values.shape[1] - 1, 1)), counts[1 : 1 + units], counts[1 + units :]
+    return results[0] / math.sqrt(max(shape[1] - 1, 1)), counts[1 : 1 + units], counts[1 + units :]

@@ -5,10 +5,10 @@ torch share, so it runs on the device that holds the tensor.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from dashtrain.kernels.arrays import Later, find_plain_address, in_memory_order,
 SATURATED_SHARE = 0.9
 SATURATED_MARGIN = 0.025
 _PIECE = 2**20
+
+# An output that is at most the first bound, or at least the second, is at a limit.
+_Bounds: TypeAlias = tuple[float, float] | None
+# The stdev across the batch summed over all positions, each unit's activity, and its outputs at a limit.
+_Counts: TypeAlias = tuple[Any, Any, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,30 +85,10 @@ def describe_units(
 
     `limits` is the range of a bounded activation function, such as (-1, 1) for tanh.
     """
-    xp: Any = np  # The array library, which is NumPy or torch.
-    widen: Any = _widened
-    if dispatch.TRITON_DEVICE != "cpu" and find_plain_address(tensor):
-        tensor = tensor.numpy(force=True)
-    elif is_torch(tensor):
-        import torch
-
-        from dashtrain.kernels import torch_kernel
-
-        tensor = torch_kernel.local_values(tensor)
-        if tensor.layout != torch.strided:
-            return None
-        if (
-            tensor.is_cpu
-            and tensor.dtype in (torch.float32, torch.float64)
-            and dispatch.TRITON_DEVICE != "cpu"
-        ):
-            tensor = tensor.numpy(force=True)
-        else:
-            xp = torch
-            widen = torch_kernel.to_float64
-    else:
-        tensor = dispatch.numeric_array(tensor)
-    if tensor.ndim < 2 or not math.prod(tensor.shape):
+    address = find_plain_address(tensor) if dispatch.TRITON_DEVICE != "cpu" else 0
+    if not address:
+        tensor = _readable(tensor)
+    if tensor is None or tensor.ndim < 2 or not math.prod(tensor.shape):
         return None
 
     examples = tensor.shape[batch_axis]
@@ -114,21 +99,53 @@ def describe_units(
         lower_limit, upper_limit = limits
         margin = SATURATED_MARGIN * (upper_limit - lower_limit)
         bounds = lower_limit + margin, upper_limit - margin
-    counts = _scan_fast(tensor, batch_axis, unit_axis, bounds)
+    counts = None
+    if address:
+        counts = _scan_on_host(
+            address, tensor.shape, batch_axis % tensor.ndim, unit_axis % tensor.ndim, bounds
+        )
     if counts is None:
-        counts = _scan(xp, widen, xp.moveaxis(tensor, (batch_axis, unit_axis), (0, -1)), bounds)
+        tensor = _readable(tensor) if address else tensor
+        counts = _scan_fast(tensor, batch_axis, unit_axis, bounds) or _scan(
+            tensor, batch_axis, unit_axis, bounds
+        )
     spread, active, at_limit = counts
     counted_examples = examples if examples > 1 else 0
     spread = spread * (counted_examples * examples / (outputs * units))
     return Units(outputs, active > 0, at_limit if limits else None, counted_examples, spread)
 
 
-def _scan(xp: Any, widen: Any, tensor: Any, bounds: tuple[float, float] | None) -> tuple[Any, Any, Any]:
-    """Scan a tensor that has the batch on its first axis and the units on its last.
+def _readable(tensor: Any) -> Any:
+    """Return a NumPy array if the values need no copy for that, or else a plain torch tensor.
 
-    Return the stdev across the batch summed over all positions, each unit's activity, and each unit's count
-    of outputs at a limit.
+    Return None for a sparse tensor.
     """
+    if not is_torch(tensor):
+        return dispatch.numeric_array(tensor)
+    import torch
+
+    from dashtrain.kernels import torch_kernel
+
+    tensor = torch_kernel.local_values(tensor)
+    if tensor.layout != torch.strided:
+        return None
+    if tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and dispatch.TRITON_DEVICE != "cpu":
+        return tensor.numpy(force=True)
+    return tensor
+
+
+def _scan(tensor: Any, batch_axis: int, unit_axis: int, bounds: _Bounds) -> _Counts:
+    """Scan a tensor with plain operations."""
+    xp: Any = np  # The array library, which is NumPy or torch.
+    widen: Any = _widened
+    if is_torch(tensor):
+        import torch
+
+        from dashtrain.kernels import torch_kernel
+
+        xp = torch
+        widen = torch_kernel.to_float64
+    tensor = xp.moveaxis(tensor, (batch_axis, unit_axis), (0, -1))
     examples = tensor.shape[0]
     units = tensor.shape[-1]
     units_per_piece = max(1, _PIECE * units // math.prod(tensor.shape))
@@ -147,40 +164,58 @@ def _scan(xp: Any, widen: Any, tensor: Any, bounds: tuple[float, float] | None) 
     return spread, xp.concatenate(active), xp.concatenate(at_limit) if bounds else None
 
 
-def _scan_fast(
-    tensor: Any, batch_axis: int, unit_axis: int, bounds: tuple[float, float] | None
-) -> tuple[Any, Any, Any] | None:
+def _scan_fast(tensor: Any, batch_axis: int, unit_axis: int, bounds: _Bounds) -> _Counts | None:
     """Do what `_scan` does, in one compiled pass. Return None if no fast back end can read this tensor."""
-    if is_torch(tensor):
-        from dashtrain.kernels import triton_kernel
-
-        if tensor.device.type != dispatch.TRITON_DEVICE or tensor.dtype not in triton_kernel.KINDS:
-            return None
-        backend = triton_kernel.backend_for(tensor.device)
-        loops = backend.get()
-    elif tensor.dtype == np.float32:
-        backend = llvm_kernel.LLVM
-        loops = llvm_kernel.get_loops(tensor.size)
-    else:
-        return None
-    reordered = in_memory_order(tensor) if loops else None
+    reordered = in_memory_order(tensor)
     if reordered is None:
         return None
     dense, order = reordered
-    batch_position = order.index(batch_axis % tensor.ndim)
-    unit_position = order.index(unit_axis % tensor.ndim)
-    if unit_position < batch_position:
+    positions = order.index(batch_axis % tensor.ndim), order.index(unit_axis % tensor.ndim)
+    if is_torch(dense):
+        return _scan_on_device(dense, *positions, bounds)
+    if dense.dtype != np.float32:
         return None
-    values = dense.reshape(math.prod(dense.shape[:batch_position]), dense.shape[batch_position], -1)
-    run_length = math.prod(dense.shape[unit_position + 1 :])
-    units = dense.shape[unit_position]
+    address, _size = llvm_kernel.span_of(dense)
+    return _scan_on_host(address, dense.shape, *positions, bounds)
+
+
+def _scan_on_host(
+    address: int, shape: Sequence[int], batch_axis: int, unit_axis: int, bounds: _Bounds
+) -> _Counts | None:
+    """Scan contiguous float32 values with the compiled loops, if those can."""
+    loops = llvm_kernel.get_loops(math.prod(shape)) if batch_axis <= unit_axis else None
+    if loops is None:
+        return None
     try:
-        if is_torch(tensor):
-            return triton_kernel.scan_units(loops, values, run_length, units, bounds)
-        return llvm_kernel.scan_units(loops, values, run_length, units, bounds)
+        return llvm_kernel.scan_units(loops, address, *_fold(shape, batch_axis, unit_axis), bounds)
+    except Exception as error:
+        llvm_kernel.LLVM.fail(error)
+        return None
+
+
+def _scan_on_device(dense: Any, batch_axis: int, unit_axis: int, bounds: _Bounds) -> _Counts | None:
+    """Scan a contiguous torch tensor with Triton, if that can."""
+    from dashtrain.kernels import triton_kernel
+
+    if dense.device.type != dispatch.TRITON_DEVICE or dense.dtype not in triton_kernel.KINDS:
+        return None
+    backend = triton_kernel.backend_for(dense.device)
+    loops = backend.get()
+    if loops is None or unit_axis < batch_axis:
+        return None
+    shape, run, units = _fold(dense.shape, batch_axis, unit_axis)
+    try:
+        return triton_kernel.scan_units(loops, dense.reshape(shape), run, units, bounds)
     except Exception as error:
         backend.fail(error)
         return None
+
+
+def _fold(shape: Sequence[int], batch_axis: int, unit_axis: int) -> tuple[tuple[int, int, int], int, int]:
+    """Return the shape as (outer, batch, positions), a unit's positions in a row, and the number of units."""
+    sizes = tuple(shape)
+    folded = math.prod(sizes[:batch_axis]), sizes[batch_axis], math.prod(sizes[batch_axis + 1 :])
+    return folded, math.prod(sizes[unit_axis + 1 :]), sizes[unit_axis]
 
 
 def _per_unit(per_position: Any) -> Any:

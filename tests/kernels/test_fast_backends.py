@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import numpy as np
@@ -5,14 +6,14 @@ import pytest
 import torch
 
 from dashtrain.errors import DashtrainWarning
-from dashtrain.kernels import Wanted, dispatch, llvm_kernel, summarize, triton_kernel
+from dashtrain.kernels import Wanted, dispatch, llvm_kernel, numpy_kernel, summarize, triton_kernel
 from dashtrain.kernels.loading import Backend
 from tests.helpers import finished, run_script
 from tests.reference import Recording
 from tests.training import mlp, watched
 
 
-def test_reports_do_not_wait_for_a_back_end_to_load(monkeypatch):
+def test_a_small_tensor_does_not_wait_for_a_back_end_to_load(monkeypatch):
     loaded, threads = threading.Event(), []
 
     def load():
@@ -24,6 +25,48 @@ def test_reports_do_not_wait_for_a_back_end_to_load(monkeypatch):
     loaded.set()
     llvm_kernel.LLVM.wait()
     assert threading.current_thread() not in threads and len(threads) == 1
+
+
+def test_a_large_tensor_waits_for_the_loops_but_not_for_ever(monkeypatch):
+    large, go_on = np.ones(2**20, np.float32), threading.Event()
+    loops = llvm_kernel.LLVM.wait()
+    monkeypatch.setattr(llvm_kernel, "LLVM", Backend("numpy", lambda: go_on.wait() and loops))
+    assert summarize(large, Wanted())().mean == 1
+
+    monkeypatch.setattr(llvm_kernel, "_PATIENCE", 10**5)
+    monkeypatch.setattr(numpy_kernel, "summarize_array", None)
+    threading.Timer(0.05, go_on.set).start()
+    assert summarize(large, Wanted())().mean == 1
+
+
+def test_llvmlite_is_loaded_only_once_reports_have_cost_enough():
+    source = """
+        import sys, threading, numpy as np
+        from dashtrain.kernels import Wanted, summarize
+
+        def is_loaded_after(tensors):
+            for _ in range(tensors):
+                summarize(np.ones(10, np.float32), Wanted())
+            for thread in threading.enumerate():
+                if thread.name == "dashtrain-llvmlite":
+                    thread.join()
+            return "llvmlite" in sys.modules
+
+        print(is_loaded_after(200), is_loaded_after(1000), "numba" in sys.modules)
+    """
+    assert run_script(source)[0] == "False True False\n"
+
+
+def test_a_plain_tensor_is_measured_without_a_tensor_operation():
+    assert llvm_kernel.LLVM.wait()
+    parameter, called = torch.nn.Parameter(torch.randn(64, 64)), []
+    sys.setprofile(lambda frame, event, function: event == "c_call" and called.append(function.__name__))
+    try:
+        summary = summarize(parameter, Wanted())
+    finally:
+        sys.setprofile(None)
+    assert "data_ptr" in called and not {"detach", "numpy", "reshape"} & set(called)
+    assert summary().max == parameter.max().item()
 
 
 @pytest.mark.planted_fault

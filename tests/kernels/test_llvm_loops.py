@@ -77,11 +77,23 @@ def test_counts_carry_over_many_blocks(loops):
 def test_units_match_float64(loops, shape):
     values = np.random.default_rng(0).random(shape, np.float32)
     values[..., 2] = 0
-    spread, active, at_limit = llvm_kernel.scan_units(loops, values, 1, shape[2], (0.1, 0.8))
+    spread, active, at_limit = llvm_kernel.scan_units(
+        loops, values.ctypes.data, shape, 1, shape[2], (0.1, 0.8)
+    )
     wide = values.astype(float)
     assert spread == pytest.approx(wide.std(1, ddof=min(shape[1] - 1, 1)).sum())
     assert (active > 0).tolist() == wide.any((0, 1)).tolist()
     assert at_limit.tolist() == ((wide <= 0.1) | (wide >= 0.8)).sum((0, 1)).tolist()
+
+
+@pytest.mark.parametrize("run", [5, 16, 37])
+def test_a_unit_gets_its_whole_run_of_positions(loops, run):
+    values = np.random.default_rng(run).random((2, 3, 4, 7, run), np.float32)
+    values[..., 4, :] = 0
+    folded = 2, 3, values[0, 0].size
+    _, active, at_limit = llvm_kernel.scan_units(loops, values.ctypes.data, folded, run, 7, (-1, 0.5))
+    assert (active > 0).tolist() == values.any((0, 1, 2, 4)).tolist()
+    assert at_limit.tolist() == (values >= 0.5).sum((0, 1, 2, 4)).tolist()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs mprotect.")
@@ -93,7 +105,8 @@ def test_no_loop_reads_beyond_its_tensor(loops, size):
     values = memory[end - 4 * size : end].view(np.float32)
     values[:] = np.random.default_rng(0).normal(size=size)
     check(loops, values)
-    assert llvm_kernel.scan_units(loops, values.reshape(1, 1, -1), size, 1, None)[1].tolist() == [size]
+    _, active, _ = llvm_kernel.scan_units(loops, values.ctypes.data, (1, 1, size), size, 1, None)
+    assert active.tolist() == [size]
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def test_random_tensors_match_float64(measure):
         torch.full((70_000,), 300.0, dtype=torch.float16),
         torch.tensor([3 + 4j, 0, -1j]),
         torch.tensor([3 + 4j, 0, -1j]).conj(),
+        torch.tensor([3 + 4j]).conj().imag,  # Its memory holds 4, and its value is -4.
         torch.arange(-128, 128).to(torch.int8),
         torch.tensor([True, False, True]),
         torch.arange(8.0).to(torch.float8_e4m3fn),

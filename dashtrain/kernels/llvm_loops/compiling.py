@@ -16,7 +16,7 @@ _SIGNATURES: dict[Callable[..., None], tuple[Any, ...]] = {
     binning.count_bins: (_F32S, I64, I64, _F64S, _F64S, _I32S),
     units.scan_units: (_F32S, I64, I64, I64, I64, I64, F64, F64, _F64S, _I32S),
 }
-_C_TYPES = {I64: ctypes.c_int64, F64: ctypes.c_double}
+_C_TYPES: dict[Any, Any] = {I64: ctypes.c_int64, F64: ctypes.c_double}
 
 # Python's own arrays are used, because making one and finding its address is far quicker than with NumPy.
 _START = array("d", scanning.START)
