@@ -75,6 +75,7 @@ class Ingest:
         `max_media_bytes` is the limit for a session. Raises `StoreError` if the store cannot be used.
         """
         with self.turn() as writer:
+            self._pacing.count_group(len(batches))
             outcomes = self._commit(writer, batches, max_media_bytes)
             with heavy_work_lock(goes_next=True) as work:
                 for batch, outcome in work.in_slices(zip(batches, outcomes, strict=True)):

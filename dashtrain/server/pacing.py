@@ -10,6 +10,8 @@ BATCHES_PER_SECOND = 20  # The server asks its jobs to send no more than this to
 LONGEST_PAUSE_SECONDS = 6.0  # No job waits longer, because it would soon count as lost.
 DIAGNOSES_PER_SECOND = 15
 LONGEST_DIAGNOSIS_PERIOD_SECONDS = 30.0
+# If this many batches have arrived during one commit, the server is behind, and doubles that period.
+BACKLOG_BATCHES = 12
 
 
 class Pacing:
@@ -17,6 +19,11 @@ class Pacing:
 
     def __init__(self) -> None:
         self._last_batch_times: OrderedDict[str, float] = OrderedDict()  # By writer, the oldest first.
+        self._is_behind = False
+
+    def count_group(self, batches: int) -> None:
+        """Note how many batches were waiting to be stored together."""
+        self._is_behind = batches >= BACKLOG_BATCHES
 
     def count_batch(self, writer: str) -> None:
         """Note that this writer has just sent a batch."""
@@ -34,4 +41,5 @@ class Pacing:
     @property
     def diagnosis_period_seconds(self) -> float:
         """The least time between two diagnoses of a job that is running normally."""
-        return min(len(self._last_batch_times) / DIAGNOSES_PER_SECOND, LONGEST_DIAGNOSIS_PERIOD_SECONDS)
+        seconds = min(len(self._last_batch_times) / DIAGNOSES_PER_SECOND, LONGEST_DIAGNOSIS_PERIOD_SECONDS)
+        return 2 * seconds if self._is_behind else seconds

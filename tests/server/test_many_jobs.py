@@ -154,6 +154,8 @@ def test_the_pace_follows_the_number_of_jobs_that_are_still_sending(monkeypatch)
         pace.count_batch(str(job))
         seen[job] = pace.pause_seconds, pace.diagnosis_period_seconds
     assert (seen[60], seen[500]) == ((3, 4), (6, 30))
+    pace.count_group(pacing.BACKLOG_BATCHES)
+    assert pace.diagnosis_period_seconds == 60
     clock.monotonic = lambda: 13
     pace.count_batch("1")
     assert pace.pause_seconds == 1 / 20
