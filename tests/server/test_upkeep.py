@@ -67,7 +67,9 @@ def test_prune_takes_only_what_is_chosen_and_frees_its_space(store, tmp_path):
     assert "such as 12h" in run("prune", "--older-than", "soon", status=1)
     assert "Deleted 1 sessions" in run("prune", "--older-than", "30d")
     assert store.stat().st_size < size / 4
-    assert row_counts(store) | {"sqlite_sequence": 0, "_changes": 1} == row_counts(before)
+    counts = row_counts(store) | {"sqlite_sequence": 0, "_changes": 1}
+    del counts["_powers_of_two"]  # This constant table came with the first packed scalars.
+    assert counts == row_counts(before)
     assert_same(dashtrain.read(), dashtrain.read(before), "kept")
 
 
