@@ -60,6 +60,7 @@ class Glances:
         if self._kept is None:
             self._kept = connect_unchecked(self._path, "immutable=1")
             timer = threading.Timer(KEEP_SECONDS, self._close, [self._kept])
+            timer.name = "dashtrain-glance"
             timer.daemon = True
             timer.start()
             # SQLite would take the growth of the file for damage. With this, only reading a new page fails.
