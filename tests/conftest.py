@@ -7,6 +7,7 @@ import pytest
 
 import dashtrain
 from dashtrain.errors import DashtrainWarning
+from dashtrain.kernels.llvm_kernel import LLVM
 from tests.hosted import Hosted
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -40,6 +41,12 @@ def pytest_setup_options():
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium will not start as root with it.
     return options
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_loops():
+    """Otherwise they would load in the middle of some test, and change the last digits of its statistics."""
+    LLVM.wait()
 
 
 @pytest.fixture(autouse=True)
