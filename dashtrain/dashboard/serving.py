@@ -64,7 +64,7 @@ class Server:
     def run(self) -> None:
         """Serve until `stop`, Ctrl-C or `SystemExit`. Requests that have begun are answered first."""
         sockets = self._server._map
-        loop = SocketLoop(sockets)
+        loop = SocketLoop(sockets, self._pools.queued)
         try:
             with suppress(KeyboardInterrupt, SystemExit):
                 while not self._is_stopping:

@@ -23,11 +23,14 @@ class _Overloaded(Error):
 class _QueuedBatch:
     """A task for waitress, which is turned away unread if it has waited too long for a thread."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, queued: set[Any]) -> None:
+        queued.add(connection)
+        self._queued = queued
         self._connection = connection
         self._queued_at = time.monotonic()
 
     def service(self) -> None:
+        self._queued.discard(self._connection)
         if time.monotonic() - self._queued_at > MAX_QUEUED_SECONDS:
             self._connection.requests[0].error = _Overloaded(
                 "The server is busy with other batches. Try again."
@@ -42,6 +45,7 @@ class ThreadPools:
     """Takes the place of waitress's one pool of threads."""
 
     def __init__(self, usual_pool: ThreadedTaskDispatcher) -> None:
+        self.queued: set[Any] = set()  # The connections whose batches wait for a thread.
         self._usual_pool = usual_pool
         self._batch_pool: Any = ThreadedTaskDispatcher()
 
@@ -58,7 +62,7 @@ class ThreadPools:
             return
         if not self._batch_pool.threads:
             self._batch_pool.set_thread_count(BATCH_THREADS)
-        self._batch_pool.add_task(_QueuedBatch(connection))
+        self._batch_pool.add_task(_QueuedBatch(connection, self.queued))
 
     def shut_down(self) -> None:
         """End the threads, after the requests that they have begun."""

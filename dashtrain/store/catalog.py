@@ -43,6 +43,11 @@ class Survey:
     problems: tuple[str, ...]
 
     @property
+    def live_attempts(self) -> int:
+        """The number of workers that are running."""
+        return sum(store.live_attempts for store in self.fingerprints)
+
+    @property
     def newest(self) -> str | None:
         """The id of the session that started last, or None if there are no sessions."""
         candidates = [

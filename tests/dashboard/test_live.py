@@ -14,6 +14,7 @@ from dashtrain.core.lru_cache import LruCache
 from dashtrain.core.records import Batch, Origin, Points
 from dashtrain.dashboard import context
 from dashtrain.dashboard.metrics.reading import PlotReader
+from dashtrain.dashboard.shell import session_options
 from dashtrain.store import catalog
 from dashtrain.store.tensors import histories
 from dashtrain.store.writer import StoreWriter
@@ -125,6 +126,29 @@ def test_beside_a_writer_an_idle_poll_opens_no_store_and_misses_no_change(page, 
             change()
             writer.checkpoint()
             assert [opens_store(), opens_store()] == [matters, False]
+
+
+def test_a_crowded_servers_list_of_sessions_lags_but_catches_up_without_a_write(view, store, monkeypatch):
+    monkeypatch.setattr(session_options, "CROWD_JOBS", 2)
+    monkeypatch.setattr(session_options, "CROWDED_PERIOD_SECONDS", 600)
+
+    def start(session):
+        with closing(StoreWriter(store)) as writer:
+            writer.append(
+                Batch(Origin(session, session, None, None, "0", None, "host", 1, time.time(), 0), 1)
+            )
+            writer.open().execute("UPDATE _attempts SET heartbeat = heartbeat + 3600")
+
+    def list_options():
+        viewer.poll()
+        return [option["value"] for option in viewer.shown["session"]["options"]]
+
+    start("a")
+    viewer = view("header", "?session=a")
+    start("b")
+    assert list_options() == list_options() == ["a"]
+    monkeypatch.setattr(session_options, "CROWDED_PERIOD_SECONDS", 0)
+    assert list_options() == ["b", "a"]
 
 
 def count_entries(cache):

@@ -1,9 +1,9 @@
 """The header of every page: the session and worker dropdowns, the status, and the menus."""
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from dash import Dash, dcc, html
@@ -13,7 +13,8 @@ from dashtrain.dashboard.components import tables, widgets
 from dashtrain.dashboard.context import Context, open_subject
 from dashtrain.dashboard.i18n import LANGUAGES, _, language, time_zone
 from dashtrain.dashboard.shell import account, session_options
-from dashtrain.dashboard.shell.polling import Parts, Snapshot, register_polling, viewer_key
+from dashtrain.dashboard.shell.idle_polls import IdlePolls
+from dashtrain.dashboard.shell.polling import Parts, Snapshot, register_polling
 from dashtrain.dashboard.view import View
 from dashtrain.errors import DashtrainError
 from dashtrain.store.catalog import Survey
@@ -91,29 +92,28 @@ def _dropdown(id: str, label: str) -> html.Div:
 def register(app: Dash, context: Context) -> None:
     """Register the callbacks that keep the header up to date."""
 
-    # The status changes with every step, but the list of sessions changes rarely.
-    @lru_cache(maxsize=8)
-    def list_cached_options(_survey: Survey, _viewer_key: Hashable) -> list[session_options.Option]:
-        return session_options.list_newest(context)
+    option_lists = session_options.OptionLists(context)
 
     @contextmanager
     def open_snapshot(view: View) -> Iterator[Snapshot]:
         survey = context.catalog.survey()
         selection = _read_selection(context, view, survey)
+        listed = option_lists.read(survey)
+        if listed.survey != survey:
+            IdlePolls.ask_again()
 
         def render() -> Parts:
-            options = list_cached_options(survey, viewer_key())
             return {
                 ("chart-options", "children"): _render_chart_options(view),
                 ("account", "children"): account.render_controls(context),
                 ("session", "options"): session_options.include(
-                    options, selection.session if selection else None
+                    listed.options, selection.session if selection else None
                 ),
                 ("problems", "children"): [widgets.notice("warning", problem) for problem in survey.problems],
                 **(_render_selection(view, selection) if selection else _WITHOUT_SELECTION),
             }
 
-        yield Snapshot((survey, selection), render)
+        yield Snapshot((listed.survey, survey.problems, selection), render)
 
     register_polling(
         app, partial(context.read_session_stamp, with_list=True), "header", _TARGETS, open_snapshot

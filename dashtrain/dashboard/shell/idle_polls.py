@@ -63,6 +63,11 @@ class IdlePolls:
         if stamp is not None:
             self._answers.put(key, _Answer(stamp, version))
 
+    @staticmethod
+    def ask_again() -> None:
+        """Let the viewer's next poll reach the callback, because the current answer is not up to date."""
+        flask.g.pop("poll", None)
+
     def _answer_if_idle(self) -> flask.Response | None:
         request = flask.request
         if request.path != _CALLBACK_PATH:

@@ -1,18 +1,53 @@
 """The sessions that the header's dropdown offers."""
 
+import time
 from datetime import datetime, tzinfo
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from dashtrain.core.lru_cache import LruCache
 from dashtrain.dashboard.components import findings, tables, widgets
 from dashtrain.dashboard.context import Context
 from dashtrain.dashboard.i18n import _, time_zone
+from dashtrain.dashboard.shell.polling import viewer_key
 from dashtrain.query.sweeps.table import SessionTable
+from dashtrain.store.catalog import Survey
 from dashtrain.store.diagnoses import Headline
 from dashtrain.store.sessions.read import SessionRow
 
 Option: TypeAlias = dict[str, Any]
 
 MAX_OPTIONS = 500
+# With this many running jobs, the list may change between any two polls. It is then made less often.
+CROWD_JOBS = 50
+CROWDED_PERIOD_SECONDS = 5.0
+_MAX_KEPT_LISTS = 8
+
+
+class OptionList(NamedTuple):
+    """The options, with the state of the stores and the monotonic time at which they were made."""
+
+    options: list[Option]
+    survey: Survey
+    made_at: float
+
+
+class OptionLists:
+    """Keeps the options for each sort of viewer. The list changes far less often than a session's status."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lists = LruCache[OptionList](_MAX_KEPT_LISTS)
+
+    def read(self, survey: Survey) -> OptionList:
+        """Return the options for this survey. On a crowded server, they may be those of an earlier one."""
+        kept = self._lists.get(viewer_key())
+        if kept:
+            is_recent = time.monotonic() - kept.made_at < CROWDED_PERIOD_SECONDS
+            if kept.survey == survey or (is_recent and survey.live_attempts >= CROWD_JOBS):
+                return kept
+        made = OptionList(list_newest(self._context), survey, time.monotonic())
+        self._lists.put(viewer_key(), made)
+        return made
 
 
 def list_newest(context: Context) -> list[Option]:

@@ -47,7 +47,8 @@ class StoreFingerprint(NamedTuple):
     newest_started: float | None
     newest_session: str | None
     attempts: int
-    unended_attempts: str  # Their number, and how many of them are alive.
+    unended_attempts: int
+    live_attempts: int
     headlines: str | None
     last_fact: int | None  # This rises with every stored fact, and so also when a session is renamed.
 
@@ -83,7 +84,8 @@ def read_fingerprint(connection: Connection) -> StoreFingerprint:
     # Beside `max(started)`, SQLite takes a plain column such as `key` from the row that has the maximum.
     row = connection.execute(
         f"""SELECT max(started), key, (SELECT count(*) FROM _attempts),
-               (SELECT count(*) || ' ' || total({IS_ALIVE}) FROM _attempts WHERE status = 'running'),
+               (SELECT count(*) FROM _attempts WHERE status = 'running'),
+               (SELECT count(*) FROM _attempts WHERE status = 'running' AND {IS_ALIVE}),
                (SELECT group_concat(worker || rule || rank) FROM _diagnoses WHERE rank),
                (SELECT max(rowid) FROM _facts)
            FROM _sessions""",
