@@ -19,10 +19,10 @@ def check_torch(wanted: str | None) -> Result:
         import torch
     except Exception as error:  # A missing library of CUDA raises an OSError, for example.
         return Result("failed", f"It cannot be imported: {error}", "Install torch again.")
-    from dashtrain.capture.arguments import OLDEST_TORCH
+    from dashtrain.capture.arguments import OLDEST_TORCH, is_torch_supported
 
     version = f"torch {torch.__version__}"
-    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+    if not is_torch_supported():
         oldest = ".".join(map(str, OLDEST_TORCH))
         return Result("failed", f"{version} is too old.", f"Install torch {oldest} or later.")
     name = wanted or _choose_device(torch)

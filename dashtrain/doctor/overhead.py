@@ -52,12 +52,12 @@ def judge(rounds: Sequence[Round]) -> Result:
     step = median(median(each.plain) for each in rounds)
     extras = [median(each.watched) - median(each.plain) for each in rounds]
     extra = median(extras)
-    detail = (
-        f"Watching adds {1000 * extra:.2f} ms ({extra / step:.1%}) to an ordinary step of "
-        f"{1000 * step:.1f} ms. The {len(rounds)} rounds gave "
-        f"{1000 * min(extras):.2f} to {1000 * max(extras):.2f} ms"
-    )
-    detail += "." if min(extras) > 0 else ", so that is within this machine's noise."
+    ordinary_step = f"an ordinary step of {1000 * step:.1f} ms"
+    if min(extras) > 0:
+        detail = f"Watching adds {1000 * extra:.2f} ms ({extra / step:.1%}) to {ordinary_step}."
+    else:
+        detail = f"What watching adds to {ordinary_step} is within this machine's noise."
+    detail += f" The {len(rounds)} rounds gave {1000 * min(extras):.2f} to {1000 * max(extras):.2f} ms."
     if reports := [seconds for each in rounds for seconds in each.reports]:
         detail += f" A report takes {1000 * median(reports):.1f} ms, and a long job makes few of them."
     fastest_watched = min(min(each.watched) for each in rounds)

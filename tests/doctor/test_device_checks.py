@@ -192,4 +192,4 @@ def test_the_overhead_is_given_with_its_spread():
         "Watching adds 0.20 ms (2.0%) to an ordinary step of 10.0 ms. The 3 rounds gave 0.10 to 0.40 ms. "
         "A report takes 4.0 ms, and a long job makes few of them."
     )
-    assert "-0.10 to 0.40 ms, so that is within this machine's noise." in judge(-0.0001, 0.0002, 0.0004)
+    assert "this machine's noise. The 3 rounds gave -0.10 to 0.40 ms." in judge(-0.0001, 0.0002, 0.0004)
