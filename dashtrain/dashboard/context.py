@@ -33,6 +33,11 @@ THROTTLE_SECONDS = 4
 _RENDER_CACHE_BYTES = 16 * 2**20
 
 
+def _is_recent(updated: float) -> bool:
+    """This outlasts a busy server's pause between batches, or a page would be drawn again in every pause."""
+    return time.time() - updated < 2 * THROTTLE_SECONDS
+
+
 class _Rendered(NamedTuple):
     """Parts of a page as JSON, with the state of the session from which they were rendered."""
 
@@ -80,7 +85,7 @@ class Context:
             mark = read_mark(connection, view.text("session"))
             if mark and not with_system_samples:
                 mark = mark._replace(system_revision=0)
-            is_fresh = mark is not None and time.time() - mark.updated < THROTTLE_SECONDS
+            is_fresh = mark is not None and _is_recent(mark.updated)
             return mark, is_fresh, read_fingerprint(connection) if with_list else None
 
         return self._add_diagnosis(self.catalog.stamp(look_inside))
@@ -136,7 +141,7 @@ class Subject:
     def is_being_written(self) -> bool:
         """Whether the job is running and has written something in the last few seconds."""
         row = self.session.row
-        return row.status == "running" and time.time() - row.updated < THROTTLE_SECONDS
+        return row.status == "running" and _is_recent(row.updated)
 
     def sampling(self, max_buckets: int | None = None) -> Extremes:
         """Return how to sample the steps in view. `max_buckets` lowers the limit of the settings."""
