@@ -30,6 +30,7 @@ JOB = """
 
 DESCRIBE_INTERFACE = """
     import inspect, json
+    import click
     import dashtrain
     from dashtrain.cli import main
 
@@ -56,8 +57,9 @@ DESCRIBE_INTERFACE = """
     def describe_command(name, command):
         flags = [flag for option in command.params for flag in option.opts + option.secondary_opts]
         promises.extend([name, *(f"{name} {flag}" for flag in flags if flag.startswith("-"))])
-        for child_name, child in getattr(command, "commands", {}).items():
-            describe_command(f"{name} {child_name}", child)
+        context = click.Context(command)
+        for child_name in command.list_commands(context) if isinstance(command, click.Group) else ():
+            describe_command(f"{name} {child_name}", command.get_command(context, child_name))
 
     describe_command("dashtrain", main)
     for rule in dashtrain.create_app(None).server.url_map.iter_rules():
@@ -91,6 +93,7 @@ def test_every_released_argument_flag_and_route_is_still_there(release):
     released = set(json.loads(run_script(DESCRIBE_INTERFACE, **release)[0]))
     current = set(json.loads(run_script(DESCRIBE_INTERFACE, cwd=ROOT)[0]))
     assert len(released) > 300
+    assert {"dashtrain serve --port", "dashtrain token create --role"} <= released
     assert sorted(released - current) == []
 
 
