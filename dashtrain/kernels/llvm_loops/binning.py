@@ -81,7 +81,7 @@ def count_bins(
 
     with code.loop(0, count, BLOCK) as start:
         block = values.starting_at(start)
-        ahead = block.starting_at(BLOCK)  # The next block is fetched while this one is counted.
+        ahead = block.starting_at(2 * BLOCK)  # That block is fetched while this one is counted.
         size = minimum(count - start, BLOCK)
         facts = block_facts.starting_at(start // BLOCK * BLOCK_FACTS)
         finite = facts[2].to(I64)

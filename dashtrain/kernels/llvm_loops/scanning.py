@@ -21,7 +21,7 @@ from dashtrain.kernels.llvm_loops.language import (
 BLOCK = 2048  # The values of a block stay in the L1 cache, so reading them again costs little.
 BLOCK_FACTS = 3  # These are the least and the greatest finite value of a block, and its finite values' count.
 CACHE_LINE = LINE_BYTES // 4  # In values.
-PREFETCH_DISTANCE = 512  # In values.
+PREFETCH_DISTANCE = BLOCK  # In values. With less, the loop waits for the memory.
 START = (math.inf, -math.inf, 0, 0, 0, 0, 0, math.nan)
 
 
