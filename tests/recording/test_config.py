@@ -9,7 +9,7 @@ import pytest
 import dashtrain
 from dashtrain import StatsConfig
 from tests.helpers import run_script
-from tests.releases import RELEASES, unpack_release
+from tests.releases import RELEASES, RELEASES_BEFORE_MEDIA, unpack_release
 
 SAVE_CONFIG = """
     import pickle, sys
@@ -26,7 +26,7 @@ def test_a_released_pickle_has_the_defaults_of_the_newer_fields(commit, tmp_path
     path = tmp_path / "stats.pickle"
     run_script(SAVE_CONFIG, path, **unpack_release(commit, tmp_path))
     loaded = pickle.loads(path.read_bytes())
-    assert "nan_origin" not in vars(loaded)
+    assert ("nan_origin" not in vars(loaded)) == (commit in RELEASES_BEFORE_MEDIA)
 
     expected = StatsConfig(every=2, exclude=["*.bias"], rules={"dead_units": "off"})
     assert loaded == expected
